@@ -1,0 +1,51 @@
+"""Restarts a distributed PyTorch function in place after an exception, a dead rank or a hang."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from inprocess import (
+    abort,
+    completion,
+    exception,
+    finalize,
+    health_check,
+    initialize,
+    monitor_thread,
+    rank_assignment,
+    terminate,
+)
+from inprocess.call import CallWrapper
+from inprocess.compose import Compose
+from inprocess.config import FaultToleranceConfig
+from inprocess.state import FrozenState, Mode, Restart, State
+from inprocess.wrapper import Wrapper
+
+__all__ = [
+    "CallWrapper",
+    "Compose",
+    "FaultToleranceConfig",
+    "FrozenState",
+    "Mode",
+    "Restart",
+    "State",
+    "Wrapper",
+    "abort",
+    "completion",
+    "exception",
+    "finalize",
+    "health_check",
+    "initialize",
+    "monitor_thread",
+    "rank_assignment",
+    "store",
+    "terminate",
+]
+
+if TYPE_CHECKING:
+    from inprocess import store
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "store":  # It imports torch, which the launcher does without.
+            return importlib.import_module("inprocess.store")
+        raise AttributeError(f"module 'inprocess' has no attribute {name!r}")

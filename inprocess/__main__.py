@@ -1,0 +1,3 @@
+from inprocess.cli import main
+
+main(prog_name="inprocess")

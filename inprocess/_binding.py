@@ -1,0 +1,60 @@
+"""Finds the parameter that takes the `CallWrapper`, and fills it."""
+
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from inprocess.call import CallWrapper
+
+_NAME = "inprocess_call_wrapper"
+_QUALIFIED = r"(?:\w+\.)*CallWrapper"
+_AS_TEXT = re.compile(
+    rf"(?:None\|)?{_QUALIFIED}(?:\|None)?|(?:\w+\.)?Optional\[{_QUALIFIED}\]"
+    rf"|(?:\w+\.)?Union\[(?:{_QUALIFIED},None|None,{_QUALIFIED})\]"
+)
+
+
+def _names_call_wrapper(annotation: object) -> bool:
+    """Text is matched, not evaluated: it may name what was imported for type checkers only."""
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        return bool(_AS_TEXT.fullmatch(re.sub(r"[\s'\"]", "", annotation)))
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType, typing.Annotated):
+        return any(map(_names_call_wrapper, typing.get_args(annotation)))
+    return annotation is CallWrapper
+
+
+def bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[CallWrapper], Any]:
+    """The caller's arguments skip that parameter. Wrong ones fail here, not in three attempts."""
+    signature = inspect.signature(fn)
+    parameters = list(signature.parameters.values())
+    wanted = [p for p in parameters if p.name == _NAME or _names_call_wrapper(p.annotation)]
+    if len(wanted) > 1:
+        raise TypeError(
+            f"Only one parameter may take the CallWrapper, not {wanted[0]} and {wanted[1]}."
+        )
+    if not wanted:
+        inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
+        return lambda call: fn(*args, **kwargs)
+    parameter, index = wanted[0], parameters.index(wanted[0])
+
+    def arguments(call: CallWrapper | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        by_place = parameter.kind is parameter.POSITIONAL_ONLY or (
+            parameter.kind is parameter.POSITIONAL_OR_KEYWORD and len(args) > index
+        )
+        if not by_place:
+            return args, {**kwargs, parameter.name: call}
+        defaults = [p.default for p in parameters[len(args) : index] if p.default is not p.empty]
+        return (*args[:index], *defaults, call, *args[index:]), kwargs
+
+    def run(call: CallWrapper) -> Any:
+        given, named = arguments(call)
+        return fn(*given, **named)
+
+    given, named = arguments(None)
+    inspect.signature(fn, follow_wrapped=False).bind(*given, **named)
+    return run

@@ -1,0 +1,42 @@
+"""Frees the last attempt's objects before the next begins, without a full collection each time.
+
+With torch imported, a full collection takes longer than the rest of a restart. Freezing what was
+there before makes it take under a millisecond.
+"""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+_WORTH_FREEZING = 20  # Modules imported since the last freeze.
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._modules = len(sys.modules)
+        self._may_freeze = gc.get_freeze_count() == 0  # Thawing would undo the user's own freeze.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._may_freeze:
+            yield
+            return
+        gc.collect()
+        gc.freeze()
+        try:
+            yield
+        finally:
+            gc.unfreeze()
+
+    def collect(self) -> None:
+        gc.collect()
+        if self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING:
+            self._modules = len(sys.modules)
+            # A model that a global still holds would be pinned for good by a freeze.
+            heavy = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, dist.ProcessGroup
+            if not any(issubclass(kind, heavy) for kind in set(map(type, gc.get_objects()))):
+                gc.freeze()

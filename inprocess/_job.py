@@ -1,0 +1,233 @@
+"""The loop of attempts on one rank, from the first meeting to completion or departure."""
+
+import contextlib
+import functools
+import os
+import time
+from typing import Any
+
+import attrs
+
+from inprocess import _text
+from inprocess._attempt import Attempt, Function, raise_unhealthy
+from inprocess._launch import tell_launcher
+from inprocess._membership import addresses
+from inprocess._membership import messages as m
+from inprocess._membership.member import Member
+from inprocess._rank import Rank, Setup, log
+from inprocess._torch import resets
+from inprocess._torch.stores import Server
+from inprocess.exception import InternalError, RestartAbort, RestartError, TimeoutError
+from inprocess.rank_assignment import RankDiscarded
+from inprocess.state import Mode, Restart, State
+
+_QUIT_PATIENCE = 5.0
+
+
+def run(setup: Setup, function: Function) -> Any:
+    pid = os.getpid()
+    tell_launcher(setup.launch.rank, "entered")
+    stack = contextlib.ExitStack()
+    try:
+        return _Job(Rank(setup, stack), function).run()
+    finally:
+        if os.getpid() == pid:  # A child that the function forked may exit through here.
+            stack.close()
+
+
+class _Job:
+    def __init__(self, rank: Rank, function: Function) -> None:
+        launch = rank.setup.launch
+        self._rank, self._function, self._session = rank, function, rank.session
+        self._state = State(
+            rank=launch.rank,
+            world_size=launch.world_size,
+            initial_rank=launch.rank,
+            initial_world_size=launch.world_size,
+        )
+        self._attempt: Attempt | None = None
+        self._faults = 0
+        if launch.world_size == 1 and not os.environ.get("LOCAL_RANK"):
+            rank.environment.set({"LOCAL_RANK": 0})
+
+    def run(self) -> Any:
+        pid = os.getpid()
+        try:
+            attempt = self._run_attempts()
+        except BaseException as error:
+            if os.getpid() == pid:
+                self._depart(error)
+            raise
+        tell_launcher(self._state.initial_rank, "completed")
+        self._rank.disconnect()
+        self._rank.run_hooks("completion", self._state)
+        if attempt.exit:
+            raise attempt.exit
+        return attempt.result
+
+    def _run_attempts(self) -> Attempt:
+        report = m.Report()
+        while start := self._arrive(report):
+            on_entry = functools.partial(_note_restart, start[0], self._close_inquiry(start[0]))
+            attempt = self._begin(*start)
+            if attempt.run(self._function, on_entry) and self._all_returned():
+                break
+            report = self._recover(attempt)
+        if self._attempt is None:
+            raise InternalError("The job was reported complete before it began.")
+        self._attempt.end(aborted=False)
+        return self._attempt
+
+    def _arrive(self, report: m.Report) -> tuple[m.Plan, m.Start] | None:
+        """Returns `None` if it turns out that all had returned."""
+        rank, member = self._rank, self._session.member
+        if member.verdict:
+            self._obey_verdict()
+            return None
+        chain = rank.setup.rules.chain
+        keys = rank.call_alone("rank_assignment", functools.partial(chain.keys, self._state))
+        answered, hosting = member.plan, False
+        self._session.say(m.Arrive(report, keys))
+        while True:
+            news = self._session.wait(functools.partial(_news, answered))
+            if isinstance(news, m.Start) and member.plan:
+                if member.plan.rank != 0:
+                    rank.close_server()
+                return member.plan, news
+            if not isinstance(news, m.Plan):
+                self._obey_verdict()
+                return None
+            answered = news
+            if not hosting:
+                hosting = True
+                rank.close_server()
+                ports = rank.setup.config.port_range
+                rank.server = Server(addresses.listen(rank.meeting.me.address, ports))
+            self._session.say(m.Ready(news.serial, rank.server.port if rank.server else 0))
+
+    def _begin(self, plan: m.Plan, start: m.Start) -> Attempt:
+        before, active = self._state, plan.rank < plan.active_world_size
+        self._state = attrs.evolve(
+            before,
+            rank=plan.rank,
+            world_size=plan.world_size,
+            active_rank=plan.rank if active else None,
+            active_world_size=plan.active_world_size,
+            iteration=plan.attempt,
+            mode=Mode.ACTIVE if active else Mode.INACTIVE,
+            fault_count=self._faults,
+        )
+        if plan.cause and (before.rank, before.active_world_size) != (
+            plan.rank,
+            plan.active_world_size,
+        ):
+            resets.drop_compiled_code()
+        self._rank.meeting.close_store()
+        self._attempt = Attempt(self._rank, self._state, plan, start)
+        return self._attempt
+
+    def _close_inquiry(self, plan: m.Plan) -> float:
+        """Acts on the coordinator's finding, and lets go of the last attempt's exception."""
+        if self._attempt is None:
+            return time.monotonic()
+        if plan.blamed:
+            self._faults += 1
+            self._attempt.explain()
+        self._state = attrs.evolve(self._state, fn_exception=None)
+        self._attempt.let_go()
+        return self._attempt.stopped_at
+
+    def _all_returned(self) -> bool:
+        if self._state.mode is Mode.ACTIVE:
+            self._session.say(m.Returned())
+        return isinstance(
+            self._session.wait(lambda member: member.verdict or member.stop), m.Release
+        )
+
+    def _recover(self, attempt: Attempt) -> m.Report:
+        attempt.end(aborted=True)
+        member, report = self._session.member, attempt.report()
+        if member.verdict:
+            return report
+        # The coordinator's finding comes with the next roster; this much is sure already.
+        sure = not (member.stop and member.stop.loss)
+        raised = sure and report.kind == "raised"
+        hung = sure and report.kind == "stalled" and report.suspect == "idle"
+        if raised:
+            attempt.explain()
+        own = raised or (sure and report.kind == "late" and attempt.scope.stalled)
+        self._state = attrs.evolve(
+            self._state,
+            fn_exception=attempt.reading.error if own else None,
+            fault_count=self._faults + (own or hung),
+        )
+        self._rank.run_hooks("finalize", self._state)
+        try:
+            self._rank.run_hooks("health_check", self._state)
+        except Exception as error:
+            raise_unhealthy(error)
+        return report
+
+    def _obey_verdict(self) -> None:
+        verdict = self._session.member.verdict
+        if isinstance(verdict, m.Out):
+            error = TimeoutError if verdict.kind == "isolated" else RankDiscarded
+            raise error(f"{self._rank.meeting.me} {verdict.text}.")
+        if isinstance(verdict, m.End):
+            attempt = self._attempt
+            if attempt and verdict.signature and attempt.report().signature == verdict.signature:
+                raise attempt.reading.error or InternalError(verdict.text)
+            kind = {"abort": RestartAbort, "error": RestartError, "timeout": TimeoutError}
+            raise kind[verdict.kind](f"The job ends: {verdict.text}")
+
+    def _depart(self, error: BaseException) -> None:
+        rank, attempt = self._rank, self._attempt
+        with contextlib.suppress(InternalError):
+            self._say_farewell(error)
+        if attempt:
+            attempt.end(aborted=True)
+        if self._session.member.verdict:
+            rank.disconnect()
+        try:
+            rank.run_hooks("terminate", attrs.evolve(self._state, mode=Mode.TERMINATED))
+        except Exception:
+            log.exception("inprocess: a terminate hook failed on %s.", rank.meeting.me)
+
+    def _say_farewell(self, error: BaseException) -> None:
+        attempt, session = self._attempt, self._session
+        if session.member.verdict:
+            return
+        if isinstance(error, KeyboardInterrupt | RestartAbort):
+            session.say(m.Quit(f"raised {_text.exception(error)}"))
+            session.wait(lambda member: member.verdict, _QUIT_PATIENCE)
+        else:
+            first = attempt is None or not attempt.scope.stopping or isinstance(error, SystemExit)
+            loss = m.Loss(f"left after {_text.exception(error)}", primary=first)
+            session.say(m.Leave(loss, attempt.report() if attempt else m.Report()))
+
+
+def _news(answered: m.Plan | None, member: Member) -> m.Message | None:
+    if member.verdict or member.start:
+        return member.verdict or member.start
+    must_host = member.plan and member.plan is not answered and member.plan.rank == 0
+    return member.plan if must_host else None
+
+
+def _note_restart(plan: m.Plan, stopped_at: float) -> Restart | None:
+    if not (cause := plan.cause):
+        return None
+    restart = Restart(
+        iteration=cause.attempt,
+        cause=cause.kind,
+        culprits=cause.culprits,
+        description=cause.text,
+        duration=time.monotonic() - stopped_at,
+    )
+    if plan.rank == 0:
+        size = plan.active_world_size
+        log.warning(
+            "inprocess: attempt %d ended: %s. Attempt %d runs on %d rank%s%s (%.0f ms).",
+            *(cause.attempt, cause.text.rstrip("."), plan.attempt, size, "s" * (size != 1)),
+            *(plan.promotions, restart.duration * 1000),
+        )
+    return restart

@@ -1,0 +1,98 @@
+"""Decides from every rank's report why an attempt ended, and whether it keeps ending so."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from inprocess import _text
+from inprocess._membership import messages as m
+
+MOST_CULPRITS = 16
+SAME_EXCEPTION_LIMIT = 3
+
+Kind = Literal["exception", "hang", "loss"]
+
+
+class Inquiry:
+    """The evidence on one attempt."""
+
+    def __init__(self) -> None:
+        self.reports: dict[int, m.Report] = {}
+        self.losses: dict[int, m.Loss] = {}
+        self.first: int | None = None
+        """The rank whose fault was heard of first."""
+
+    def conclude(self, attempt: int, peers: Mapping[int, m.Peer]) -> tuple[m.Cause, set[int]]:
+        """Returns the cause and all its culprits."""
+        self.reports = {
+            rank: report for rank, report in self.reports.items() if report.attempt == attempt
+        }
+        kind, culprits = self._weigh()
+        culprits.sort(key=lambda rank: (rank != self.first, rank))
+        if not culprits:
+            hung = kind == "hang"
+            text = "all ranks were waiting in collectives" if hung else "a connection was lost"
+        else:
+            deed = self._deed(kind, culprits[0])
+            likewise = f", as did {_text.ranks(culprits[1:])}" if culprits[1:] else ""
+            text = f"{peers[culprits[0]]} {deed}{likewise}"
+        if others := [rank for rank in self.losses if kind != "loss" or rank not in culprits]:
+            more = f", and {_text.ranks(others[1:])} went too" if others[1:] else ""
+            text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
+        return m.Cause(attempt, kind, tuple(sorted(culprits)[:MOST_CULPRITS]), text), set(culprits)
+
+    def _weigh(self) -> tuple[Kind, list[int]]:
+        """From the surest cause to the likeliest mere effect."""
+        if lost := [rank for rank, loss in self.losses.items() if loss.primary]:
+            return "loss", lost
+        if raised := self._of_kind("raised"):
+            return "exception", raised
+        stalled = self._of_kind("stalled")
+        if stalled and (suspects := self._suspects("idle")):
+            return "hang", suspects
+        if late := self._of_kind("late"):
+            return "exception", late
+        if stalled:
+            return "hang", self._suspects("busy")
+        if self.losses:
+            return "loss", list(self.losses)
+        if self.first in self._of_kind("broken"):
+            return "exception", [self.first]
+        return "loss", []
+
+    def _of_kind(self, kind: str) -> list[int]:
+        return [rank for rank, report in self.reports.items() if report.kind == kind]
+
+    def _suspects(self, how: str) -> list[int]:
+        return [rank for rank, report in self.reports.items() if report.suspect == how]
+
+    def _deed(self, kind: Kind, rank: int) -> str:
+        if kind == "loss":
+            return self.losses[rank].text
+        report = self.reports[rank]
+        if kind == "exception":
+            return f"raised {report.text}"
+        return "hung" if report.suspect == "idle" else "kept the others waiting"
+
+
+class Streaks:
+    """Counts the attempts in a row that each exception has ended, with no step gained."""
+
+    def __init__(self, counts: Mapping[str, int] = {}, step: int | None = None) -> None:
+        self._counts, self._step = counts, step
+
+    def after(self, cause: m.Cause, reports: Mapping[int, m.Report]) -> "Streaks":
+        steps = [report.step for report in reports.values() if report.step is not None]
+        best = max([*steps, *([] if self._step is None else [self._step])], default=None)
+        if cause.kind != "exception":
+            return Streaks({}, best)
+        before = self._counts if best == self._step else {}
+        signatures = [
+            report.signature
+            for rank, report in reports.items()
+            if rank in cause.culprits or report.kind in ("raised", "late")
+        ]
+        return Streaks({key: before.get(key, 0) + 1 for key in signatures}, best)
+
+    def bug(self) -> str | None:
+        """The signature of an exception that has reached the limit."""
+        return next((key for key, n in self._counts.items() if n >= SAME_EXCEPTION_LIMIT), None)

@@ -1,0 +1,161 @@
+"""One process in one wrapped call: its threads, its links and its hooks on torch."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, TypeVar
+
+import attrs
+
+from inprocess import _blame, _forks
+from inprocess._environment import Environment
+from inprocess._garbage import Collector
+from inprocess._launch import Launch
+from inprocess._membership import meeting
+from inprocess._membership import messages as m
+from inprocess._membership.coordinator import Rules
+from inprocess._membership.member import Local, Member
+from inprocess._membership.session import Session
+from inprocess._membership.timing import Timing
+from inprocess._threads import await_abandoned
+from inprocess._torch import nccl
+from inprocess._torch.runtime import Runtime
+from inprocess._torch.stores import Server
+from inprocess._watchdog.guard import Guard, Scope
+from inprocess._watchdog.interrupt import history
+from inprocess.compose import Step
+from inprocess.config import FaultToleranceConfig
+from inprocess.exception import TimeoutError
+from inprocess.state import State
+
+T = TypeVar("T")
+
+log = logging.getLogger("inprocess")
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """What the user gave to `Wrapper`."""
+
+    config: FaultToleranceConfig
+    launch: Launch
+    hooks: Mapping[str, tuple[Step, ...]]
+    rules: Rules
+    store_factory: meeting.StoreFactory | None
+    store_kwargs: Mapping[str, Any]
+
+
+class Rank:
+    """All that it starts or changes is undone when `stack` closes."""
+
+    def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
+        self.setup, config = setup, setup.config
+        self.on_stop: Callable[[], None] = lambda: None
+        self.server: Server | None = None
+        self._said_out = False
+        self.torch = Runtime()
+        self.collector = Collector()
+        self.environment = Environment()
+        stack.callback(await_abandoned, 3.0)
+        stack.callback(self.environment.restore)
+        stack.enter_context(self.collector.running())
+        self.meeting = meeting.Meeting(
+            setup.launch, config, setup.store_factory, setup.store_kwargs, stack
+        )
+        self.environment.set(nccl.environment())
+        stack.enter_context(self.torch.installed())
+        stack.callback(self.close_server)
+        self._session: Session | None = None
+        self.guard = Guard(config, lambda: bool(self._session and self._session.behind))
+        stack.enter_context(self.guard.running())
+        stack.enter_context(_forks.closing(self._descriptors))
+        self.session = self._session = self._open_session()
+        stack.callback(self.disconnect)
+
+    def call(self, scope: Scope, fn: Callable[[], T]) -> T:
+        with self.torch.running_user_code():
+            return scope.call(fn)
+
+    def run_hooks(self, name: str, state: State, scope: Scope | None = None) -> None:
+        """Without a scope, each hook gets one that only its own stall can stop."""
+        for hook in self.setup.hooks[name]:
+            if scope:
+                self.call(scope, functools.partial(hook, state))
+            else:
+                self.call_alone(name, functools.partial(hook, state))
+
+    def call_alone(self, name: str, fn: Callable[[], T]) -> T:
+        scope = self.guard.scope(_HookRemedy(self.torch))
+        try:
+            return self.call(scope, fn)
+        except BaseException as error:
+            if scope.stalled and any(map(_blame.is_echo, history(error))):
+                limit = f"soft_timeout ({self.guard.watchdog.soft:g} s)"
+                raise TimeoutError(f"The {name} hook made no progress for {limit}.") from error
+            raise
+        finally:
+            scope.close()
+
+    def close_server(self) -> None:
+        remains, self.server = [self.server] if self.server else [], None
+        self.torch.discard(remains)
+
+    def disconnect(self) -> None:
+        """From here on the others go on without this rank, so its user code must have stopped."""
+        if session := self._session:
+            self._session = None
+            self.guard.watchdog.fence(math.inf)
+            session.close()
+            self.meeting.remember(session.member)
+
+    def changed(self, member: Member) -> None:
+        if isinstance(member.verdict, m.Out) and member.fence_at < math.inf and not self._said_out:
+            self._said_out = True  # Said here, because the timer may strike before it is raised.
+            log.error("inprocess: %s %s, and stops.", self.meeting.me, member.verdict.text)
+        if self._session:
+            self.guard.watchdog.fence(member.fence_at)
+        self.guard.watchdog.hold(member.hold.anyone and not member.stop)
+        if member.stop:
+            self.on_stop()
+
+    def resumed(self) -> None:
+        self.guard.interrupter.probe()
+
+    def _open_session(self) -> Session:
+        config, rules, place = self.setup.config, self.setup.rules, self.meeting
+        timing = Timing(
+            config.heartbeat_timeout or math.inf,
+            config.barrier_timeout or math.inf,
+            config.completion_timeout or math.inf,
+            config.termination_grace_time,
+        )
+        terms = {
+            "WORLD_SIZE": str(self.setup.launch.world_size),
+            "heartbeat_timeout": f"{timing.heartbeat:g}",
+            "barrier_timeout": f"{timing.barrier:g}",
+            "termination_grace_time": f"{timing.grace:g}",
+            "rank_assignment": str([type(policy).__name__ for policy in rules.chain.policies]),
+        }
+        local = Local(place.me, terms, meeting.is_dead, self.guard.watchdog.idle)
+        return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
+
+    def _descriptors(self) -> list[int]:
+        links = self._session.links.descriptors() if self._session else []
+        return [*links, *([self.server.fd] if self.server else [])]
+
+
+@attrs.frozen
+class _HookRemedy:
+    torch: Runtime
+
+    def announce(self, scope: Scope, frame: FrameType | None) -> None:
+        """The rank says that it leaves once the hook has unwound."""
+
+    def abort(self) -> None:
+        self.torch.break_waits()
+
+    def break_waits(self, devices: bool = True) -> None:
+        self.torch.break_waits(devices)

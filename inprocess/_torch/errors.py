@@ -1,0 +1,47 @@
+"""Tells the errors and stacks of a bystander from those of a culprit."""
+
+import os
+import re
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from inprocess import _text
+from inprocess._torch.gloo import ABORTED
+
+_BROKEN = re.compile(
+    rf"gloo/transport/|Gloo connectFullMesh failed|{ABORTED}|NCCL (error|communicator was aborted)"
+    r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
+)
+_TORCH = os.path.dirname(torch.__file__)
+_WAITS = (
+    *(os.path.join(_TORCH, part) for part in ("distributed", "nn/parallel", "autograd", "futures")),
+    os.path.join(os.path.dirname(__file__), "stores.py"),
+)
+
+
+def is_broken_wait(error: BaseException) -> bool:
+    """Whether a collective or a store call failed for want of a peer."""
+    if is_checkpoint_error(error):
+        failures = getattr(error, "failures", {}).values()
+        return any(is_broken_wait(failure) for failure, _ in failures)
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_BROKEN.search(_text.message_of(error)))
+
+
+def is_checkpoint_error(error: BaseException) -> bool:
+    """`CheckpointException` is a `BaseException`, yet means no more than an ordinary one."""
+    return type(error).__module__ == "torch.distributed.checkpoint.api"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    pattern = "out of memory|DefaultCPUAllocator: can't allocate memory"
+    return isinstance(error, RuntimeError) and bool(re.search(pattern, _text.message_of(error)))
+
+
+def is_waiting(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_WAITS)

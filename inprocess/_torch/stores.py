@@ -1,0 +1,139 @@
+"""Each attempt's own store, and waits on other stores that an abort can end."""
+
+import functools
+import itertools
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from inprocess import _sockets, _text
+from inprocess._membership import addresses
+from inprocess._threads import call_within
+from inprocess.exception import RestartError
+
+_DEFAULT_TIMEOUT = timedelta(seconds=300)
+_DIAL_TIMEOUT = timedelta(seconds=1)
+_FOR_EVER = 365 * 86400.0
+
+
+class Server:
+    def __init__(self, listener: socket.socket) -> None:
+        address, self.port = listener.getsockname()[:2]
+        self.fd = listener.detach()
+        self.client = dist.TCPStore(
+            address, self.port, is_master=True, wait_for_workers=False, master_listen_fd=self.fd
+        )
+
+
+class AttemptStore:
+    def __init__(self, address: str, port: int, rank: int | None, world_size: int) -> None:
+        self.endpoint, self.rank, self.world_size = (address, port), rank, world_size
+        self._client: dist.TCPStore | None = None
+        self._views = itertools.count()
+
+    def connect(self, server: Server | None, timeout: float | None) -> None:
+        if server:
+            self._client = server.client
+            return
+        began = time.monotonic()
+        what = "Connecting to rank 0's store at port {1} of {0}".format(*self.endpoint)
+        # Torch dials a dead server until its timeout, so an abandoned thread must get a short one.
+        dial = functools.partial(
+            dist.TCPStore, *self.endpoint, timeout=_DIAL_TIMEOUT, wait_for_workers=False
+        )
+        while self._client is None:
+            try:
+                self._client = call_within(dial, timeout, what)
+            except dist.DistError:
+                if time.monotonic() - began > (timeout or _FOR_EVER):
+                    raise
+        self._client.set_timeout(_DEFAULT_TIMEOUT)
+
+    def view(self, prefix: str | None = None) -> dist.Store:
+        """Without a prefix, keys that no other view has. All ranks must ask in the same order."""
+        if self._client is None:
+            raise RestartError(
+                "The attempt's store is gone: this attempt has ended, or is a spare's."
+            )
+        return dist.PrefixStore(prefix or f"view{next(self._views)}", self._client)
+
+    def barrier(self, timeout: float | None) -> None:
+        store = self.view("entry")
+        store.set(str(self.rank), "")
+        if store.add("count", 1) == self.world_size:
+            store.set("open", "")
+            return
+        began = time.monotonic()
+        try:
+            store.wait(["open"], timedelta(seconds=timeout or _FOR_EVER))
+        except dist.DistStoreError:
+            if timeout is None or time.monotonic() - began < timeout:
+                raise
+            late = [rank for rank in range(self.world_size) if not store.check([str(rank)])]
+            raise dist.DistStoreError(
+                f"{_text.ranks(late)} did not get through initialize and health_check "
+                f"within barrier_timeout ({timeout:g} s)"
+            ) from None
+
+    def break_waits(self) -> None:
+        """Goes by the server's address, so that it reaches clones and others' clients too."""
+        for fd in _sockets.descriptors("socket:"):
+            if self._is_client(fd):
+                _sockets.shut_down(fd, self._is_client)
+
+    def close(self) -> None:
+        self._client = None
+
+    def serves(self, store: dist.Store) -> bool:
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return isinstance(store, dist.TCPStore) and (store.host, store.port) == self.endpoint
+
+    def _is_client(self, fd: int) -> bool:
+        return _sockets.peer(fd) == self.endpoint
+
+
+def poll(ready: Callable[[], bool], timeout: timedelta, what: str) -> None:
+    """A wait on the user's store, in slices. Shutting its socket down would ruin the store."""
+    began, limit = time.monotonic(), timeout.total_seconds() or _FOR_EVER
+    while not ready():
+        if (waited := time.monotonic() - began) >= limit:
+            raise dist.DistStoreError(f"wait timeout after {limit * 1000:.0f}ms, {what}")
+        time.sleep(min(0.0005 + waited / 10, 0.1))
+
+
+def await_keys(method: str, store: Any, args: Any, kwargs: Any) -> None:
+    """Returns once `store.<method>(*args, **kwargs)` would not block."""
+    keys, *rest = [*args, *kwargs.values()]
+    if method == "queue_pop":
+        if all(rest):
+            poll(lambda: store.queue_len(keys) > 0, store.timeout, f"queue: {keys}")
+        return
+    keys = [keys] if method == "get" else keys
+    poll(lambda: store.check(keys), rest[0] if rest else store.timeout, f"keys: {keys}")
+
+
+def construct(init: Callable[..., None], args: Any, kwargs: Any) -> None:
+    """`TCPStore(...)` of the user's, which waits for its server or for its workers."""
+    names = "host_name", "port", "world_size", "is_master", "timeout"
+    given = dict(zip(names, args, strict=False)) | kwargs
+    host, port = given.get("host_name", ""), given.get("port", 0)
+    if not given.get("is_master"):
+        timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
+        poll(lambda: addresses.answers(host, port, 1), timeout, what)
+    before = {fd for fd in _sockets.descriptors("socket:") if _dials(port, fd)}
+    try:
+        call_within(functools.partial(init, *args, **kwargs), None, "TCPStore()")
+    except BaseException:
+        # The half-built store is nobody's yet; failing it frees its port for the next attempt.
+        for fd in set(_sockets.descriptors("socket:")) - before:
+            _sockets.shut_down(fd, functools.partial(_dials, port))
+        raise
+
+
+def _dials(port: int, fd: int) -> bool:
+    return (_sockets.peer(fd) or ("", None))[1] == port

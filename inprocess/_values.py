@@ -1,0 +1,127 @@
+"""Reads values as people write them, in code or in a variable.
+
+A parser takes anything and raises a `ValueError` whose text continues "<name>=<value> ...".
+"""
+
+import math
+import numbers
+import re
+import signal
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+
+_NEVER = ("none", "null", "never", "inf")
+_UNITS = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_LONGEST = 365 * 86400.0
+
+
+def named(name: str, value: object, parse: Callable[[Any], T]) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"{name}={value!r} {error}") from None
+
+
+def _word(value: object) -> str:
+    """Quotes survive in `docker --env-file` and in many YAML files."""
+    return str(value).strip().strip("'\"").strip().lower()
+
+
+def _seconds(value: object) -> float | None:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    match = re.fullmatch(r"(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)", _word(value))
+    return float(match[1]) * _UNITS[match[2]] if match and match[2] in _UNITS else None
+
+
+def duration(value: object) -> float | None:
+    """A positive number of seconds, or `None` for never."""
+    if _word(value) in _NEVER:
+        return None
+    seconds = _seconds(value)
+    if seconds is None or math.isnan(seconds):
+        raise ValueError("is not a duration. Write seconds ('120'), a unit ('2m') or 'none'.")
+    if seconds <= 0:
+        raise ValueError("is not above zero. Write 'none' to turn the limit off.")
+    return seconds if seconds <= _LONGEST else None
+
+
+def delay(value: object) -> float:
+    """A finite number of seconds, zero included."""
+    seconds = _seconds(value)
+    if seconds is None or not 0 <= seconds <= _LONGEST:
+        raise ValueError("is not a length of time. Write seconds ('5') or a unit ('500ms').")
+    return seconds
+
+
+def flag(value: object) -> bool:
+    if (word := _word(value)) in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        return word in ("1", "true", "on", "yes")
+    raise ValueError("is not a switch. Write '1', 'true' or 'on', or '0', 'false' or 'off'.")
+
+
+def fatal_signal(value: object) -> signal.Signals:
+    word = _word(int(value) if isinstance(value, signal.Signals) else value).upper()
+    try:
+        if word.isdecimal():
+            return signal.Signals(int(word))
+        return signal.Signals["SIG" + word.removeprefix("SIG")]
+    except (KeyError, ValueError):
+        raise ValueError("is not a signal. Write a name ('SIGTERM') or a number ('15').") from None
+
+
+def ports(value: object) -> tuple[int, int]:
+    """The first and the last port of a range."""
+    if isinstance(value, range) and value:
+        value = value[0], value[-1]
+    text = "-".join(map(str, value)) if isinstance(value, tuple | list) else _word(value)
+    match = re.fullmatch(r"(\d{1,5})\s*(?:[-:,\u2013]|\.\.)\s*(\d{1,5})", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) < 65536:
+        raise ValueError("is not a range of ports. Write the first and the last: '29600-29700'.")
+    return int(match[1]), int(match[2])
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) and not hasattr(value, "__fspath__"):
+        raise ValueError("is not text.")
+    return str(value).strip().strip("'\"")
+
+
+def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if _word(value) in ("none", "null", "") else parse(value)
+
+
+def whole_number(environ: Mapping[str, str], name: str) -> int | None:
+    """Reads a launcher's variable. Empty counts as unset."""
+    if not (value := environ.get(name, "").strip()):
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}", value):
+        raise ValueError(f"{name}={environ[name]!r} is not a whole number of 0 or more.")
+    return int(value)
+
+
+def at_least(
+    minimum: int, *, or_none: bool = False
+) -> Callable[[Any, "attrs.Attribute[Any]", Any], None]:
+    def validate(instance: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if not (or_none and value is None) and not (whole and int(str(value)) >= minimum):
+            raise ValueError(
+                f"{type(instance).__name__}: {field.name}={value!r} is not a whole number "
+                f"of {minimum} or more."
+            )
+
+    return validate

@@ -1,0 +1,1 @@
+"""Notices that user code has stopped making progress, interrupts it, or has the kernel end it."""

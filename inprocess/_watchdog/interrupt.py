@@ -1,0 +1,201 @@
+"""Asynchronous exceptions: the only module that thinks about them, or about signal handlers.
+
+On the main thread, one real-time signal does two jobs. Tripped with `interrupt_main`, its handler
+runs as soon as the thread executes bytecode and disturbs no system call: that is the probe for
+progress. Sent with `pthread_kill`, it also breaks sleeps, locks and socket calls, and the handler
+raises `RankShouldRestart`. Other threads cannot handle signals, so there the exception is set with
+`PyThreadState_SetAsyncExc`, which waits for the next bytecode.
+
+The exception is held back where it would do harm: in an import, which it can poison for good; in
+the wrapper's own code; in `__del__` or logging, which would swallow it or keep a lock; and while
+the function is handling an exception, so that `finally` blocks finish. The sender keeps trying.
+"""
+
+import _thread
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+
+_SIGNAL: Any = signal.SIGRTMIN + 8
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN = tuple(os.path.join(_PACKAGE, part) for part in ("_watchdog", "_membership", "call.py"))
+_MOST_SWALLOWED = 3
+_LONGEST_ABORT = 5.0
+
+
+class RankShouldRestart(BaseException):
+    """Unwinds the function because the attempt has ended. If you catch it, raise it again."""
+
+
+def history(
+    error: BaseException | None, ignore: BaseException | None = None
+) -> list[BaseException]:
+    """`error` and the exceptions that led to it, oldest first, back to but without `ignore`."""
+    chain: list[BaseException] = []
+    while error is not None and error is not ignore and not any(error is e for e in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain[::-1]
+
+
+@attrs.define
+class Demand:
+    """A standing request that the function unwind."""
+
+    patient_until: float
+    """Until then, its exception handlers are left to finish."""
+    aborted: threading.Event = attrs.Factory(threading.Event)
+    seen: int = 0
+    """How many exceptions it has been seen with. All but the last, it swallowed."""
+    last: BaseException | None = None
+
+
+class Interrupter:
+    """Belongs to the thread that makes it."""
+
+    def __init__(self, catch_up: Callable[[], None]) -> None:
+        self.on_main = threading.current_thread() is threading.main_thread()
+        self.demand: Demand | None = None
+        self.ambient = sys.exception()
+        """What the caller of the wrapper was already handling."""
+        self.answered = False
+        self._catch_up = catch_up
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self._thread), 0
+        self._inside = self._handling = False
+        self._sending = threading.Lock()
+
+    @contextlib.contextmanager
+    def installed(self, wakeup_fd: int) -> Iterator[None]:
+        """While no one else has asked for them, signal numbers are written to `wakeup_fd`."""
+        with contextlib.ExitStack() as undo:
+            if self.on_main:
+                _install(_SIGNAL, self._handle, undo)
+                if signal.getsignal(signal.SIGCONT) is signal.SIG_DFL:
+                    _install(signal.SIGCONT, self._handle, undo)
+                _claim_wakeup(wakeup_fd, undo)
+            yield
+
+    def call(self, fn: Callable[[], T]) -> T:
+        """Only code under this frame is ever interrupted."""
+        try:
+            try:
+                self._inside = True
+                return fn()
+            finally:
+                self._leave()
+        finally:
+            self._leave()  # Off the main thread, one exception may have been on its way.
+
+    def probe(self) -> None:
+        """Asks whether the thread runs: `progressed()` will say."""
+        if self.on_main:
+            self.answered = False
+            _thread.interrupt_main(_SIGNAL)
+
+    def progressed(self) -> bool:
+        if self.on_main:
+            return self.answered
+        before, self._cpu_time = self._cpu_time, time.clock_gettime_ns(self._cpu_clock)
+        return self._cpu_time != before
+
+    def frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread)
+
+    def exception(self) -> BaseException | None:
+        """What the thread is handling now."""
+        error: Any = sys._current_exceptions().get(self._thread)
+        error = error[1] if isinstance(error, tuple) else error  # A tuple before Python 3.12.
+        return None if error is self.ambient else error
+
+    def send(self) -> None:
+        if self.on_main:
+            signal.pthread_kill(self._thread, _SIGNAL)
+            return
+        with self._sending:
+            if self._may_raise(self.frame(), self.exception()):
+                thread, error = ctypes.c_ulong(self._thread), ctypes.py_object(RankShouldRestart)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _leave(self) -> None:
+        with self._sending:
+            self._inside = False
+
+    def _handle(self, signum: int, frame: FrameType | None) -> None:
+        self.answered = True
+        if self._handling or os.getpid() != self._pid or not self._inside or _is_own(frame):
+            return
+        self._handling = True
+        try:
+            self._catch_up()
+            if not (demand := self.demand) or not self._may_raise(frame, self.exception()):
+                return
+            # A collective that NCCL aborts returns garbage, which no code may see meanwhile.
+            demand.aborted.wait(_LONGEST_ABORT)
+        finally:
+            self._handling = False
+        error = RankShouldRestart()
+        if demand.seen > _MOST_SWALLOWED:
+            # A loop that swallows everything: trip the signal again, with no call after it that
+            # would run the handler here, so that the next one lands outside the loop's `try`.
+            for _ in map(_thread.interrupt_main, [_SIGNAL]):
+                raise error
+        raise error
+
+    def _may_raise(self, frame: FrameType | None, handling: BaseException | None) -> bool:
+        if not (demand := self.demand) or not self._inside or not _is_safe(frame):
+            return False
+        oldest = next(iter(history(handling, self.ambient)), None)
+        if oldest is None or oldest is not demand.last:
+            demand.seen, demand.last = demand.seen + 1, oldest
+        patient = demand.seen <= _MOST_SWALLOWED and time.monotonic() < demand.patient_until
+        return oldest is None or not patient
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames of user code, innermost first."""
+    while frame is not None and frame.f_code is not Interrupter.call.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_own(frame: FrameType | None) -> bool:
+    files = [entry.f_code.co_filename for entry in stack(frame)]
+    return not files or any(file.startswith(_OWN) for file in files)
+
+
+def _is_safe(frame: FrameType | None) -> bool:
+    return not _is_own(frame) and not any(
+        code.co_name == "__del__"
+        or code.co_filename == logging.__file__
+        or code.co_filename.startswith("<frozen importlib")
+        for code in (entry.f_code for entry in stack(frame))
+    )
+
+
+def _install(signum: int, handler: Callable[..., None], undo: contextlib.ExitStack) -> None:
+    previous = signal.signal(signum, handler)
+    undo.callback(signal.signal, signum, signal.SIG_DFL if previous is None else previous)
+
+
+def _claim_wakeup(fd: int, undo: contextlib.ExitStack) -> None:
+    def release() -> None:
+        if (current := signal.set_wakeup_fd(-1)) != fd:
+            signal.set_wakeup_fd(current)
+
+    if (previous := signal.set_wakeup_fd(fd, warn_on_full_buffer=False)) == -1:
+        undo.callback(release)
+    else:
+        signal.set_wakeup_fd(previous)

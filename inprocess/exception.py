@@ -1,0 +1,23 @@
+"""The exceptions that the wrapper and its stock hooks raise."""
+
+__all__ = ["HealthCheckError", "InternalError", "RestartAbort", "RestartError", "TimeoutError"]
+
+
+class RestartError(Exception):
+    """The wrapper cannot go on with this rank."""
+
+
+class HealthCheckError(RestartError):
+    """A health check raised; its exception is the `__cause__`."""
+
+
+class InternalError(RestartError):
+    """The wrapper itself failed."""
+
+
+class TimeoutError(RestartError):
+    """A wait ran into its bound."""
+
+
+class RestartAbort(BaseException):
+    """Ends the job on every rank. Raise it from the function or from a hook."""

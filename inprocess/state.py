@@ -1,0 +1,54 @@
+"""What a rank knows of its place in the job, and of the last restart."""
+
+import enum
+from typing import Literal
+
+import attrs
+
+__all__ = ["FrozenState", "Mode", "Restart", "State"]
+
+
+class Mode(enum.Enum):
+    INITIALIZED = enum.auto()
+    """No rank has been assigned yet."""
+    ACTIVE = enum.auto()
+    """This rank calls the function."""
+    INACTIVE = enum.auto()
+    """This rank waits as a spare."""
+    TERMINATED = enum.auto()
+    """This rank is leaving the job."""
+
+
+@attrs.frozen(kw_only=True)
+class State:
+    """One rank's place in one attempt. Spares are numbered after the active ranks."""
+
+    rank: int
+    world_size: int
+    initial_rank: int
+    initial_world_size: int
+    active_rank: int | None = None
+    active_world_size: int | None = None
+    iteration: int = 0
+    mode: Mode = Mode.INITIALIZED
+    fn_exception: BaseException | None = None
+    """What this rank raised by itself. An error that another rank's fault caused is not shown."""
+    fault_count: int = 0
+    """How many attempts this rank has ended."""
+
+
+FrozenState = State
+
+
+@attrs.frozen(kw_only=True)
+class Restart:
+    """Why the last attempt ended."""
+
+    iteration: int
+    """The attempt that ended."""
+    cause: Literal["exception", "hang", "loss"]
+    culprits: tuple[int, ...]
+    """Launch ranks; the first 16 if there are more."""
+    description: str
+    duration: float
+    """Seconds from this rank's learning of the fault to its joining the next attempt."""

@@ -1,0 +1,143 @@
+"""The decorator."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+import attrs
+import wrapt
+
+from inprocess import _binding
+from inprocess._launch import Launch
+from inprocess._membership.coordinator import Rules
+from inprocess.call import CallWrapper
+from inprocess.compose import Steps, flatten
+from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
+from inprocess.exception import RestartError
+from inprocess.initialize import RetryController
+from inprocess.rank_assignment._chain import Chain
+from inprocess.state import Mode, State
+
+__all__ = ["Wrapper"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S")
+
+_log = logging.getLogger("inprocess")
+_calls: dict[int, object] = {}
+
+
+class _Unrelated:
+    """Matches a parameter only if that takes anything, and so is not the `CallWrapper`'s."""
+
+
+class Wrapper:
+    """Calls the decorated function again, in the same processes, after a fault on any rank.
+
+    Each hook, and `rank_assignment`, is a callable or a list of them. Other keywords are the
+    options of `FaultToleranceConfig`: they override `config`, and `INPROCESS_<OPTION>` variables
+    override both. `store_factory(**store_kwargs)` makes the store for the first meeting.
+    """
+
+    def __init__(
+        self,
+        *,
+        initialize: Steps = None,
+        abort: Steps = None,
+        finalize: Steps = None,
+        health_check: Steps = None,
+        completion: Steps = None,
+        terminate: Steps = None,
+        rank_assignment: Steps = None,
+        store_factory: Callable[..., Any] | None = None,
+        store_kwargs: Mapping[str, Any] | None = None,
+        config: FaultToleranceConfig | None = None,
+        **options: Any,
+    ) -> None:
+        self._hooks = {
+            "initialize": flatten(initialize),
+            "abort": flatten(abort),
+            "finalize": flatten(finalize),
+            "health_check": flatten(health_check),
+            "completion": flatten(completion),
+            "terminate": flatten(terminate),
+        }
+        limited = any(isinstance(hook, RetryController) for hook in self._hooks["initialize"])
+        self._rules = Rules(Chain(flatten(rank_assignment)), end_on_same_exception=not limited)
+        self._store_factory, self._store_kwargs = store_factory, dict(store_kwargs or {})
+        self._options = (attrs.asdict(config, recurse=False) if config else {}) | options
+        FaultToleranceConfig(**self._options | from_environment(os.environ)[0])
+
+    @overload
+    def __call__(self, fn: Callable[Concatenate[_Unrelated, P], R]) -> Callable[..., R]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[CallWrapper, P], R]) -> Callable[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[S, _Unrelated, P], R]) -> Callable[..., R]: ...
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[S, CallWrapper, P], R]
+    ) -> Callable[Concatenate[S, P], R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R]) -> Callable[P, R]: ...
+    def __call__(self, fn: Any) -> Any:
+        lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if any(check(fn) for check in lazy):
+            raise TypeError(
+                f"{fn.__qualname__} is a coroutine or a generator, so its body would run after the "
+                "wrapper has returned. Wrap a plain function that drives it."
+            )
+        return wrapt.FunctionWrapper(fn, self._call)
+
+    def _call(self, fn: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        function = _binding.bind(fn, args, kwargs)
+        config = self._configure()
+        if not config.enabled:
+            return function(CallWrapper(_state_from_environment()))
+        from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
+
+        setup = _rank.Setup(
+            config=config,
+            launch=Launch.read(os.environ),
+            hooks=self._hooks,
+            rules=self._rules,
+            store_factory=self._store_factory,
+            store_kwargs=self._store_kwargs,
+        )
+        pid = os.getpid()
+        if _calls.setdefault(pid, setup) is not setup:
+            raise RestartError(
+                "A wrapped call is running in this process. Wrap only the outermost."
+            )
+        try:
+            return _job.run(setup, function)
+        finally:
+            del _calls[pid]
+
+    def _configure(self) -> FaultToleranceConfig:
+        overrides, warnings = from_environment(os.environ)
+        config = FaultToleranceConfig(**self._options | overrides)
+        if (os.environ.get("LOCAL_RANK") or os.environ.get("RANK") or "0").strip() == "0":
+            for warning in warnings:
+                _log.warning("inprocess: %s", warning)
+            if overrides:
+                names = [PREFIX + name.upper() for name in overrides]
+                shown = ", ".join(f"{name}={os.environ[name]!r}" for name in names)
+                _log.warning("inprocess: the environment overrides the code: %s.", shown)
+        return config
+
+
+def _state_from_environment() -> State:
+    launch = Launch.read(os.environ)
+    return State(
+        rank=launch.rank,
+        world_size=launch.world_size,
+        initial_rank=launch.rank,
+        initial_world_size=launch.world_size,
+        active_rank=launch.rank,
+        active_world_size=launch.world_size,
+        mode=Mode.ACTIVE,
+    )
