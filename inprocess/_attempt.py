@@ -21,6 +21,7 @@ from inprocess._watchdog.guard import Scope
 from inprocess._watchdog.interrupt import history, stack
 from inprocess.abort import AbortTorchDistributed
 from inprocess.call import CallWrapper
+from inprocess.compose import flatten
 from inprocess.exception import HealthCheckError, InternalError, RestartAbort, RestartError
 from inprocess.state import Restart, State
 
@@ -148,10 +149,7 @@ class Attempt:
                 self._rank.session.say(m.Fault())
 
     def abort(self) -> None:
-        for hook in (
-            *self._rank.setup.hooks["abort"],
-            AbortTorchDistributed(),
-        ):
+        for hook in flatten([self._rank.setup.hooks["abort"], AbortTorchDistributed()]):
             try:
                 hook(self.state)
             except BaseException:

@@ -45,7 +45,7 @@ class Coordinator:
         self._hold = m.Hold(False, False)
         self._started, self._planned, self._serial = -1, math.inf, 0
         self._attempt = self._port = 0
-        self._finished = self._stale = False
+        self._finished = self._known = self._stale = False
         self._beat_at = now + self._timing.beat
         self._enter(Phase.GATHER, now)
 
@@ -88,7 +88,7 @@ class Coordinator:
         self._finished |= join.finished
         self._arrived.discard(rank)
         if self._phase is Phase.FINISH:
-            self._electorate.send(rank, m.Finish())
+            self._electorate.send(rank, m.Finish(self._known))
         else:
             self._stop(now, loss=True)
         self._barrier.awaited.add(rank)
@@ -108,7 +108,7 @@ class Coordinator:
             case m.Returned() if self._phase is Phase.RUN:
                 self._barrier.start_clock(now)
                 self._barrier.awaited.discard(rank)
-            case m.Finished() if self._phase is Phase.FINISH:
+            case m.Finished(known) if self._phase is Phase.FINISH and known == self._known:
                 self._barrier.awaited.discard(rank)
             case m.Fault() if self._phase is Phase.RUN:
                 self._stop(now, by=rank)
@@ -151,6 +151,9 @@ class Coordinator:
             self._decide(now)
         elif self._phase is Phase.PLAN:
             self._start(now)
+        elif self._phase is Phase.FINISH and not self._known:
+            self._known = True
+            self._finish(now)
         elif self._phase is Phase.FINISH:
             self.office.conclude(m.Release(self._seating.lost), now)
 
@@ -239,7 +242,7 @@ class Coordinator:
 
     def _finish(self, now: float) -> None:
         self._enter(Phase.FINISH, now)
-        self._electorate.broadcast(m.Finish())
+        self._electorate.broadcast(m.Finish(self._known))
 
     def _dismiss_overdue(self, now: float) -> None:
         text = f"did not {self._phase.value} within {self._barrier.limit}"

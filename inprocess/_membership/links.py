@@ -79,6 +79,10 @@ class Links:
         if link in self._links:
             self._forget(self._links[link])
 
+    def quiet_for(self, link: int | None) -> float:
+        lifeline = self._links[link].lifeline if link in self._links else None
+        return lifeline.quiet_for() if lifeline else math.inf
+
     def wake(self) -> None:
         os.eventfd_write(self._bell, 1)
 

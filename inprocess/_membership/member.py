@@ -49,13 +49,13 @@ class Member:
         self.leader: m.Peer | None = None
         self.search: Search | None = None
         self._local, self._timing, self._post = local, timing, post
-        self._link: int | None = None
+        self.link: int | None = None
         self._started = -1
-        self._finished = False
-        self._doubt_until = -math.inf
+        self._finished = self._may_leave = False
+        self._doubts: dict[int, float] = {}
         self._farewell: m.Loss | None = None
         self._standing: dict[type, m.Message] = {}  # Said again to each new coordinator.
-        self._heard = self._searched = self._roll_call = now
+        self._contact = self._heard = self._searched = self._roll_call = now
         self._look(now, now + timing.barrier)
 
     @property
@@ -68,8 +68,8 @@ class Member:
             self._standing[type(message)] = message
         if isinstance(message, m.Arrive):
             self.start = None
-        if self._link is not None:
-            self._post.send(self._link, message)
+        if self.link is not None:
+            self._post.send(self.link, message)
 
     def received(self, link: int, message: m.Down, now: float, awake: float) -> None:
         if self.verdict:
@@ -78,11 +78,12 @@ class Member:
             if self.search and link in self.search.links:
                 self.search.offers[link] = message
                 self._vote(now)
-        elif link != self._link:
+        elif link != self.link:
             return
         elif isinstance(message, m.Verdict):
             self._conclude(message, min(now, awake + PAUSE))
         else:
+            self.renew(awake if isinstance(message, m.Welcome) else -math.inf)
             self._obey(message, now)
 
     def lost(self, link: int, how: m.Break, now: float, awake: float) -> None:
@@ -92,13 +93,17 @@ class Member:
         if self.search and link in self.search.links:
             if how == "closed" and link in self.search.offers:
                 self._bury(self.search.links[link])
-            elif link == self._link:
-                self._doubt(how, now)
+            elif link == self.link:
+                self._doubt(self.search.links[link], how, now)
             self.search.failed(link, now)
-            self._link = None if link == self._link else self._link
+            self.link = None if link == self.link else self.link
             self._vote(now)
-        elif link == self._link and self.leader:
+        elif link == self.link and self.leader:
             self._lose_leader(self.leader, how, now, awake)
+
+    def renew(self, contact: float) -> None:
+        """The coordinator's kernel answered at this time. The lease counts from the last answer."""
+        self._contact = max(self._contact, contact)
 
     def fail(self, text: str, now: float) -> None:
         if not self.verdict:
@@ -118,15 +123,15 @@ class Member:
             self._conclude(self._isolation(self.search), now)
         elif self.search:
             self.search.tick(now)
-        elif self._link is not None and now >= self._patience():
-            self._post.drop(self._link)
-            self.lost(self._link, "reset", now, awake)
+        elif self.link is not None and now >= self._patience():
+            self._post.drop(self.link)
+            self.lost(self.link, "reset", now, awake)
 
     def _obey(self, message: m.Down, now: float) -> None:
         match message:
             case m.Welcome() if self.search:
-                self.leader = self.search.links[self._link or 0]
-                self.search.close(keep=self._link)
+                self.leader = self.search.links[self.link or 0]
+                self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
             case m.Update(line, mates, view):
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
@@ -145,9 +150,9 @@ class Member:
                     self.say(m.Alive(min(self._local.idle(), 1e9)))
             case m.Hold():
                 self.hold, self._heard = message, now
-            case m.Finish():
-                self._finished = True
-                self.say(m.Finished())
+            case m.Finish(known):
+                self._finished, self._may_leave = True, self._may_leave or known
+                self.say(m.Finished(known))
             case m.Leave(loss):
                 self._farewell = loss
 
@@ -161,26 +166,26 @@ class Member:
         else:
             self.contacts.gone.update(verdict.gone)
             self.fence_at = math.inf
-            if self._link is not None:
-                self._post.drop(self._link)
+            if self.link is not None:
+                self._post.drop(self.link)
         if self.search:
-            self.search.close(keep=self._link)
+            self.search.close(keep=self.link)
         self.search = None
 
     def _lose_leader(self, leader: m.Peer, how: m.Break, now: float, awake: float) -> None:
         if how == "closed":
             self._bury(leader)
         else:
-            self._doubt(how, now)
-        self._link = self.leader = self._farewell = None
+            self._doubt(leader, how, now)
+        self.link = self.leader = self._farewell = None
         self.stop, self.hold = m.Stop(loss=True), m.Hold(False, False)
-        # A successor allows for the death going unnoticed, so a paused rank may use that time.
-        allowance = PAUSE + (self._timing.notice if how == "closed" else 0)
-        deadline = min(now, awake + allowance) + self._timing.search
+        deadline = (
+            awake if leader.rank == self._local.me.rank else self._contact
+        ) + self._timing.lease
         if not self.meeting:
             self.fence_at = deadline + self._timing.grace
-        elif self.contacts.mates:
-            deadline = now + self._timing.barrier
+        else:
+            deadline = now + (self._timing.barrier if self.contacts.mates else self._timing.search)
         self._look(now, deadline)
 
     def _look(self, now: float, deadline: float) -> None:
@@ -191,23 +196,23 @@ class Member:
             self._conclude(self._isolation(self.search), now)
 
     def _vote(self, now: float) -> None:
-        if not self.search or (best := self.search.best()) in (None, self._link):
+        if not self.search or (best := self.search.best()) in (None, self.link):
             return
-        if self._link is not None:
-            self._post.drop(self._link)
-            self._doubt("reset", now)
-            self.search.failed(self._link, now)
-        self._link = best
+        if self.link is not None:
+            self._post.drop(self.link)
+            self._doubt(self.search.links[self.link], "reset", now)
+            self.search.failed(self.link, now)
+        self.link = best
         planned = self.plan.attempt if self.plan else -1
-        doubt = max(0.0, self._doubt_until - now)
+        doubts = {rank: until - now for rank, until in self._doubts.items() if until > now}
         me, terms, gone = self._local.me, self._local.terms, dict(self.contacts.gone)
-        self.say(m.Join(me, terms, self._started, planned, self._finished, doubt, gone))
+        self.say(m.Join(me, terms, self._started, planned, self._finished, doubts, gone))
         for message in list(self._standing.values()):
             self.say(message)
 
-    def _doubt(self, how: m.Break, now: float) -> None:
+    def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:
         unaware = SKEW if how == "silent" else self._timing.notice
-        self._doubt_until = max(self._doubt_until, now + unaware)
+        self._doubts[peer.rank] = now + unaware
 
     def _bury(self, peer: m.Peer) -> None:
         farewell = self._farewell if peer == self.leader else None
@@ -231,7 +236,9 @@ class Member:
             return math.inf
         return self._heard + self._timing.barrier
 
-    def _isolation(self, search: Search) -> m.Out:
+    def _isolation(self, search: Search) -> m.Verdict:
+        if self._may_leave:  # Only the release went missing, and the others may well have left.
+            return m.Release({})
         answered = {search.links[link].rank for link in search.offers}
         silent = [peer.rank for peer in search.candidates if peer.rank not in answered]
         if not search.candidates:

@@ -81,8 +81,8 @@ class Join(Message, frozen=True):
     started: int
     planned: int
     finished: bool
-    doubt: float
-    """For how long an earlier coordinator may still be counting on the sender."""
+    doubts: dict[int, float]
+    """For how long each earlier coordinator may still be counting on the sender's vote."""
     gone: dict[int, Loss]
 
 
@@ -105,7 +105,7 @@ class Returned(Message, frozen=True):
 
 
 class Finished(Message, frozen=True):
-    pass
+    known: bool
 
 
 class Alive(Message, frozen=True):
@@ -178,7 +178,9 @@ class Hold(Message, frozen=True):
 
 
 class Finish(Message, frozen=True):
-    pass
+    """All have returned. Sent twice: `known` adds that every live rank has heard so."""
+
+    known: bool
 
 
 class Release(Message, frozen=True):

@@ -45,7 +45,8 @@ class Office:
         self._callers: set[int] = set()
         self._epitaphs: dict[int, m.Loss] = {}
         self._untold: set[int] = set()
-        self._doubt_until = -math.inf
+        self._doubts: dict[int, float] = {}
+        """Until when each missing rank may believe that it leads."""
         self._linger_until = math.inf
 
     @property
@@ -86,7 +87,7 @@ class Office:
             return False
         self.seating.peers[rank] = join.peer
         self.electorate.admit(rank, link)
-        self._doubt_until = max(self._doubt_until, now + join.doubt)
+        self._weigh_doubts(rank, join.doubts, now)
         self.bury_all(join.gone)
         if self.leading:
             self._post.send(link, m.Welcome())
@@ -151,7 +152,7 @@ class Office:
     def due(self) -> float:
         if not self.acting:
             return self._linger_until if self.lingering else math.inf
-        fenced_at = math.inf if self.electorate.complete else self.electorate.fenced_at
+        fenced_at = math.inf if self.electorate.complete else self._fenced_at()
         return min([fenced_at, *self.dismissed.values()])
 
     def tick(self, now: float) -> None:
@@ -165,7 +166,7 @@ class Office:
             self.dismissed[rank] = math.inf
             if rank in self.electorate.links and rank != self.me.rank:
                 self._bury(rank, m.Loss("was left out"))
-        if not self.electorate.complete and now >= self.electorate.fenced_at:
+        if not self.electorate.complete and now >= self._fenced_at():
             self._give_up_on_missing(now)
 
     def _lead(self, now: float) -> None:
@@ -173,12 +174,24 @@ class Office:
         if self._meeting:
             self.electorate.allow_until(now + self.timing.barrier)
         else:
-            # The missing may still hold a lease from a coordinator that has yet to lose its own.
-            unaware = max(now, self._doubt_until) + self.timing.notice
-            self.electorate.allow_until(unaware + self.timing.fence)
+            self.electorate.allow_until(now + self.timing.notice + self.timing.fence)
         self.electorate.broadcast(m.Welcome())
         for link in sorted(self._callers):
             self._post.send(link, m.Offer(True, self._resigned_before))
+
+    def _weigh_doubts(self, rank: int, doubts: Mapping[int, float], now: float) -> None:
+        if rank in self._doubts:  # It has voted here, so it leads no more.
+            self._doubts[rank] = min(self._doubts[rank], now)
+        if self.leading or self._meeting:
+            return
+        for rival, seconds in doubts.items():
+            if rival not in self.electorate.links:
+                self._doubts[rival] = max(self._doubts.get(rival, now), now + seconds)
+
+    def _fenced_at(self) -> float:
+        """The missing may hold a lease from a rival that has yet to lose its own quorum."""
+        rival = max(self._doubts.values(), default=-math.inf)
+        return max(self.electorate.fenced_at, rival + self.timing.notice + self.timing.fence)
 
     def close_meeting(self) -> None:
         """The meeting is over, so its long patience no longer applies."""

@@ -137,6 +137,7 @@ class Session:
                     node.lost(link, what, time.monotonic())
                 else:
                     node.received(link, what, time.monotonic())
+            self.member.renew(time.monotonic() - self.links.quiet_for(self.member.link))
             # After a pause, `ready` is old: no deadline counts until the links are read afresh.
             if (now := time.monotonic()) - began < PAUSE and node.due() <= now:
                 node.tick(now)

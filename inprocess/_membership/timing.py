@@ -32,13 +32,18 @@ class Timing:
 
     @property
     def search(self) -> float:
-        """How long a rank that lost its coordinator may look for one that has a quorum."""
+        """The least time that a rank has to find a new coordinator with a quorum."""
         return max(5.0, self._finite_heartbeat / 3)
 
     @property
+    def lease(self) -> float:
+        """Counts from the coordinator's last answer, so those who learn early wait for the rest."""
+        return self.notice + self.search
+
+    @property
     def fence(self) -> float:
-        """A rank whose link broke has found a quorum or is dead after this."""
-        return PAUSE + self.search + self.grace
+        """Once both ends know that a link broke, its rank has a new lease or is dead after this."""
+        return SKEW + self.search + self.grace
 
     @property
     def beat(self) -> float:

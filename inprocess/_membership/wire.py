@@ -10,6 +10,8 @@ import struct
 from inprocess._membership.messages import Break
 
 _LONGEST_USER_TIMEOUT = 2**31 - 1
+_TCP_INFO = struct.Struct("B55xI")  # tcpi_state and tcpi_last_ack_recv
+_ESTABLISHED = 1
 
 
 class Wire:
@@ -35,14 +37,19 @@ class Wire:
 
     def keep_alive(self, silence: float) -> None:
         """Has the kernel find a silent host, however busy Python is at either end."""
-        if math.isfinite(silence):
-            self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (
-                (socket.TCP_KEEPIDLE, 1),
-                (socket.TCP_KEEPINTVL, 1),
-                (socket.TCP_USER_TIMEOUT, min(int(silence * 1000), _LONGEST_USER_TIMEOUT)),
-            ):
-                self._sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_KEEPIDLE, 1),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, int(min(silence * 1000, _LONGEST_USER_TIMEOUT))),
+        ):
+            self._sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def quiet_for(self) -> float:
+        """Seconds since the other end's kernel last acknowledged anything."""
+        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        state, milliseconds = _TCP_INFO.unpack(info)
+        return float(milliseconds) / 1000 if state == _ESTABLISHED else math.inf
 
     def write(self, data: bytes = b"") -> None:
         """Sends what it can; the rest goes when this is called again."""

@@ -13,7 +13,7 @@ def forget_groups() -> None:
     for name in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
         getattr(c10d._world, name).clear()
     c10d._world.tags_to_pg.clear()
-    c10d._unregister_all_process_groups()  # type: ignore[attr-defined]
+    c10d._unregister_all_process_groups()
     c10d._world.group_count = 0
 
 

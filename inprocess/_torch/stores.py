@@ -108,7 +108,8 @@ def poll(ready: Callable[[], bool], timeout: timedelta, what: str) -> None:
 
 def await_keys(method: str, store: Any, args: Any, kwargs: Any) -> None:
     """Returns once `store.<method>(*args, **kwargs)` would not block."""
-    keys, *rest = [*args, *kwargs.values()]
+    given = [*args, *kwargs.values()]
+    keys, rest = given[0], given[1:]
     if method == "queue_pop":
         if all(rest):
             poll(lambda: store.queue_len(keys) > 0, store.timeout, f"queue: {keys}")

@@ -1,0 +1,126 @@
+"""Families of seeded fault schedules, each with what it may assume of the outcome."""
+
+import random
+
+from inprocess._membership.timing import SKEW
+from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
+from tests._membership.simulation import TIMING, World
+
+SPLITS = "drop", "reject", "inbound", "outbound", "outbound reject"
+KILLS = "kill", "kill while sending"
+
+# The worst cases of docs/faults.md, from the fault to the next attempt.
+SILENT_HOST = TIMING.silence + SKEW + TIMING.fence
+SILENT_COORDINATOR = SILENT_HOST + TIMING.notice
+CUT_BY_FIREWALL = 1 + 2 * TIMING.notice + TIMING.fence
+ROUND_TRIPS = 2.0
+
+
+def _world(seed, trace, hosts=(2, 5), discards=False):
+    dice = random.Random(f"layout {seed}")
+    layout = [host for host in range(dice.randint(*hosts)) for _ in range(dice.randint(1, 2))]
+    policies = [MaxActiveWorldSize(dice.randint(1, len(layout)))] if dice.random() < 0.4 else []
+    if discards and dice.random() < 0.3:
+        pair = FilterCountGroupedByKey(lambda state: state.initial_rank // 2, lambda n: n == 2)
+        policies.insert(0, pair)
+    return World(seed, layout, policies, trace)
+
+
+def _ranks_on(world, hosts):
+    return [process.rank for process in world.processes if process.host in hosts]
+
+
+def chaos(seed, trace=False):
+    """Anything at any time: the job may end, but it must do so safely."""
+    world = _world(seed, trace, discards=True)
+    dice = world.random
+    world.work = lambda: dice.choice([0.01, 0.5, 30])
+    world.unwinding = lambda process: dice.choice([0, 0, 0.01, 0.01, 2, 25, 100])
+    if dice.random() < 0.9:
+        world.settle()
+    for _ in range(dice.randint(1, 6)):
+        world.wait_a_little()
+        kind = dice.choice(["raise", "raise", *KILLS, "pause", "split", "split"])
+        if kind == "split":
+            hosts = dice.sample(world.hosts, len(world.hosts))
+            size = dice.randrange(1, len(hosts))
+            others = (
+                hosts[size : dice.randint(size + 1, len(hosts))] if dice.random() < 0.3 else None
+            )
+            seconds = dice.choice([None, dice.uniform(0, 25)])
+            world.split(hosts[:size], dice.choice(SPLITS), others, seconds)
+        else:
+            world.strike(dice.choice([world.processes[0], *world.processes]), kind)
+    world.finish()
+
+
+def kills(seed, trace=False):
+    """Deaths on one host are always known, so whoever is left completes the job."""
+    dice = random.Random(f"layout {seed}")
+    size = dice.randint(2, 7)
+    spares = [MaxActiveWorldSize(size - 1)] if dice.random() < 0.3 else []
+    world = World(seed, [0] * size, spares, trace)
+    world.settle()
+    for victim in dice.sample(range(size), dice.randrange(1, size)):
+        world.run(steps=dice.randrange(8 * size))
+        world.strike(dice.choice(world.processes), "raise")
+        world.strike(world.processes[victim], dice.choice(KILLS))
+    assert world.finish() == [p.rank for p in world.processes if p.outcome != "killed"]
+
+
+def minority_fails(seed, trace=False):
+    """Whatever befalls a minority of the hosts, the connected majority completes the job."""
+    world = _world(seed, trace, hosts=(3, 5))
+    dice, minority = world.random, []
+    for host in dice.sample(world.hosts, len(world.hosts)):
+        if 2 * len(_ranks_on(world, [*minority, host])) < len(world.processes):
+            minority.append(host)
+    majority = [host for host in world.hosts if host not in minority]
+    world.work = lambda: 60
+    world.settle()
+    for fault in dice.sample(["split", "raise", dice.choice(KILLS), "raise"], 4):
+        world.wait_a_little()
+        if fault == "split":
+            seconds = dice.choice([None, dice.uniform(0, 25)])
+            world.split(minority, dice.choice(SPLITS[:4]), seconds=seconds)
+        elif fault == "raise":
+            world.strike(dice.choice(world.processes), fault)
+        else:
+            world.strike(world.processes[dice.choice(_ranks_on(world, minority))], fault)
+    assert set(world.finish()) >= set(_ranks_on(world, majority))
+
+
+def hosts_one_by_one(seed, trace=False):
+    """Each loss leaves a quorum, so the job goes on, and within the published time."""
+    world = _world(seed, trace, hosts=(3, 6))
+    dice = world.random
+    world.work = lambda: 300
+    world.settle()
+    for host in dice.sample(world.hosts, len(world.hosts)):
+        world.run_for(dice.uniform(0.2, 2))
+        lost, live = _ranks_on(world, [host]), [process.rank for process in world.live]
+        lead = len(live) - 2 * len(lost)
+        if lead < 0 or (lead == 0 and min(live) in lost):
+            continue
+        leader = world.live[0].node.member.leader.rank
+        mode, world.last_fault = dice.choice(SPLITS[:4]), world.clock.now
+        bound = SILENT_COORDINATOR if leader in lost else SILENT_HOST
+        world.split([host], mode)
+        world.run_for((CUT_BY_FIREWALL if mode == "reject" else bound) + ROUND_TRIPS)
+        assert [process.rank for process in world.live] == [r for r in live if r not in lost]
+        assert all(p.node.member.start and not p.node.member.stop for p in world.live), "too slow"
+    survivors = [process.rank for process in world.live]
+    assert world.finish() == survivors
+
+
+def short_outages(seed, trace=False):
+    """Silence for less than `heartbeat_timeout` evicts nobody, and restarts nothing."""
+    world = _world(seed, trace)
+    world.work = lambda: 12
+    world.settle()
+    for _ in range(3):
+        side = world.random.sample(world.hosts, world.random.randrange(1, len(world.hosts)))
+        world.split(side, "drop", seconds=world.random.uniform(0, TIMING.heartbeat))
+        world.run_for(TIMING.heartbeat + 1.1)
+    assert len(world.finish()) == len(world.processes)
+    assert list(world.rosters) == [0]

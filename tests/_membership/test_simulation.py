@@ -1,0 +1,180 @@
+"""The protocol under seeded faults, and the races that have names."""
+
+import pytest
+
+from inprocess._membership import messages as m
+from inprocess._membership.coordinator import Coordinator
+from inprocess._membership.electorate import LINE_LENGTH, Electorate
+from inprocess._membership.timing import Timing
+from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
+from tests._membership import scenarios
+from tests._membership.simulation import TIMING, Process, World
+
+SEEDS = {
+    "chaos": 1500,
+    "kills": 1000,
+    "minority_fails": 700,
+    "hosts_one_by_one": 150,
+    "short_outages": 150,
+}
+
+
+def first_failure(family, seeds):
+    for seed in range(seeds):
+        try:
+            getattr(scenarios, family)(seed)
+        except AssertionError as error:
+            return f"{error}. Replay: python -m tests._membership.simulation {family} {seed}"
+    return None
+
+
+@pytest.mark.parametrize("family", SEEDS)
+def test_promises_hold(family):
+    assert first_failure(family, SEEDS[family]) is None
+
+
+def test_a_seed_replays(capsys):
+    traces = []
+    for _ in range(2):
+        scenarios.chaos(7, trace=True)
+        traces.append(capsys.readouterr().out)
+    assert traces[0] == traces[1]
+    assert "Start" in traces[0]
+
+
+def test_finds_a_missing_quorum_check(monkeypatch):
+    monkeypatch.setattr(Electorate, "has_quorum", lambda self: True)
+    failure = first_failure("chaos", 300)
+    assert "two rosters" in failure or "ran again" in failure
+
+
+def test_finds_a_majority_that_does_not_wait_for_leases(monkeypatch):
+    monkeypatch.setattr(Timing, "fence", property(lambda self: 0.0))
+    assert "two rosters train" in first_failure("chaos", 1500)
+
+
+def test_finds_a_successor_that_forgets_completion(monkeypatch):
+    def forgetful(self, join, now, joined=Coordinator._joined):
+        joined(self, join, now)
+        self._finished = False
+
+    monkeypatch.setattr(Coordinator, "_joined", forgetful)
+    with pytest.raises(AssertionError, match="ran again"):
+        dies_while_sending(m.Release, after=2).finish()
+
+
+def dies_while_sending(kind, after, hosts=(0, 0, 0, 0, 0), skip=0):
+    """The coordinator is killed once `after` ranks were sent their `kind`, not counting `skip`."""
+    world = World(0, hosts)
+    world.work = lambda: 1
+    world.settle()
+    coordinator, sent = world.processes[0], []
+
+    def send(link, message):
+        Process.send(coordinator, link, message)
+        sent.extend([message] * isinstance(message, kind))
+        if len(sent) == after + skip:
+            coordinator.sends_left = 0
+
+    coordinator.send = send
+    return world
+
+
+@pytest.mark.parametrize("kind", [m.Stop, m.Update, m.Plan, m.Start])
+@pytest.mark.parametrize("after", [1, 2, 4])
+@pytest.mark.parametrize("hosts", [(0, 0, 0, 0, 0), (0, 1, 2, 3, 4)])
+def test_coordinator_dies_after_some_ranks_saw_the_roster(kind, after, hosts):
+    world = dies_while_sending(kind, after, hosts)
+    world.strike(world.processes[3], "raise")
+    assert world.finish() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("kind", "skip"), [(m.Finish, 0), (m.Finish, 4), (m.Release, 0)])
+@pytest.mark.parametrize("hosts", [(0, 0, 0, 0, 0), (0, 1, 2, 3, 4)])
+def test_coordinator_dies_after_some_ranks_heard_of_completion(kind, skip, hosts):
+    world = dies_while_sending(kind, 3, hosts, skip)
+    assert world.finish() == [1, 2, 3, 4]
+    assert list(world.rosters) == [0]
+
+
+def running(hosts, policies=()):
+    world = World(0, hosts, policies)
+    world.work = lambda: 200
+    world.settle()
+    world.run_for(1)
+    return world
+
+
+def test_successor_dies_while_taking_over():
+    world = running([0, 1, 2, 3, 4])
+    world.processes[0].exit("killed")
+    world.run(until=lambda: world.processes[2].node.member.leader == world.processes[1].peer)
+    world.processes[1].exit("killed")
+    assert world.finish() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("silent", [0, 1])
+def test_two_hosts_survive_the_silence_of_the_second_only(silent):
+    world = running([0, 0, 1, 1])
+    world.split([silent])
+    assert world.finish() == [0, 1]
+
+
+def test_minority_stops_even_if_it_holds_every_active_rank():
+    world = running([0, 0, 1, 2, 3], [MaxActiveWorldSize(2)])
+    world.split([0])
+    assert world.finish() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("stuck", [0, 2])
+def test_rank_that_never_arrives_is_left_out_at_barrier_timeout(stuck):
+    world = running([0, 1, 2, 3])
+    world.unwinding = lambda process: 900 if process.rank == stuck else 0
+    world.strike(world.processes[1], "raise")
+    began = world.clock.now
+    assert world.finish() == [rank for rank in range(4) if rank != stuck]
+    assert world.started_at - began == pytest.approx(TIMING.barrier + TIMING.grace, abs=1)
+
+
+def test_frozen_coordinator_is_left_behind_and_cannot_lead_again():
+    world = running([0, 1, 2])
+    world.processes[0].pause(100)
+    assert world.finish() == [1, 2]
+
+
+def test_coordinator_that_its_own_policy_discards_hands_over_at_once():
+    whole_host = FilterCountGroupedByKey(lambda state: state.initial_rank // 3, lambda n: n == 3)
+    world = running([0, 0, 0, 1, 1, 1], [whole_host])
+    world.processes[1].exit("killed")
+    began = world.clock.now
+    assert world.finish() == [3, 4, 5]
+    assert world.started_at - began < 1
+
+
+def test_line_of_successors_is_refilled_as_spares_die():
+    world = running([0] * (LINE_LENGTH + 4), [MaxActiveWorldSize(1)])
+    for rank in [*range(1, LINE_LENGTH + 1), 0]:
+        world.processes[rank].exit("killed")
+        world.run_for(0.5)
+    assert world.finish() == [LINE_LENGTH + 1, LINE_LENGTH + 2, LINE_LENGTH + 3]
+
+
+def test_cost_of_a_restart_grows_in_proportion(monkeypatch):
+    import msgspec
+
+    def cost(size):
+        world, sizes = running([rank // 8 for rank in range(size)]), []
+
+        def send(self, link, message, send=Process.send):
+            sizes.append(len(msgspec.json.encode(message)))
+            send(self, link, message)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Process, "send", send)
+            world.processes[1].exit("killed")
+            world.run(until=lambda: 1 in world.rosters)
+        return len(sizes), sum(sizes)
+
+    (few, small), (many, large) = cost(40), cost(400)
+    assert many <= 12 * few
+    assert large <= 12 * small
