@@ -54,7 +54,7 @@ class Attempt:
                 "MASTER_PORT": start.port,
             }
         )
-        rank.on_stop = self.scope.stop
+        rank.attempt = self.scope
         rank.session.refresh()
 
     def run(self, function: Function, on_entry: Callable[[], Restart | None]) -> bool:
@@ -74,7 +74,7 @@ class Attempt:
         """Aborts if need be, and frees all that the attempt made."""
         if self._ended:
             return
-        self._ended, self._rank.on_stop = True, lambda: None
+        self._ended, self._rank.attempt = True, None
         if aborted:
             self.scope.stop()
         self.scope.close()

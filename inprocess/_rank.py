@@ -53,7 +53,7 @@ class Rank:
 
     def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
         self.setup, config = setup, setup.config
-        self.on_stop: Callable[[], None] = lambda: None
+        self.attempt: Scope | None = None
         self.server: Server | None = None
         self._said_out = False
         self.torch = Runtime()
@@ -118,8 +118,8 @@ class Rank:
         if self._session:
             self.guard.watchdog.fence(member.fence_at)
         self.guard.watchdog.hold(member.hold.anyone and not member.stop)
-        if member.stop:
-            self.on_stop()
+        if member.stop and (attempt := self.attempt):
+            attempt.stop()
 
     def resumed(self) -> None:
         self.guard.interrupter.probe()
@@ -139,8 +139,12 @@ class Rank:
             "termination_grace_time": f"{timing.grace:g}",
             "rank_assignment": str([type(policy).__name__ for policy in rules.chain.policies]),
         }
-        local = Local(place.me, terms, meeting.is_dead, self.guard.watchdog.idle)
+        local = Local(place.me, terms, meeting.is_dead, self._idle)
         return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
+
+    def _idle(self) -> float:
+        """Only the function's progress keeps the others waiting; a hook has `barrier_timeout`."""
+        return self.guard.watchdog.idle() if self.attempt else math.inf
 
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []

@@ -41,7 +41,7 @@ class Process:
         world = self.world
         terms = {"WORLD_SIZE": str(len(world.processes))}
         local = Local(
-            self.peer, terms, lambda p: world.processes[p.rank].outcome is not None, float
+            self.peer, terms, lambda p: world.processes[p.rank].outcome is not None, self._idle
         )
         contacts = Contacts((world.processes[0].peer,))
         self.node = Node(local, contacts, TIMING, rules, self, world.clock.now)
@@ -159,6 +159,9 @@ class Process:
             self.timer = due
             clock.at(due, self.do, self._tick, due)
         return None
+
+    def _idle(self):
+        return 0.0 if self.state == "training" else math.inf
 
     def _check_fence(self):
         if self.fence <= self.world.clock.now:

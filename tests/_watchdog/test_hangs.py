@@ -1,0 +1,175 @@
+"""Ranks that stop making progress, and ranks that only look as if they had."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch.distributed as dist
+
+from inprocess.rank_assignment import MaxActiveWorldSize
+from tests.harness import SHORT, freeze, hold_gil, throw, usual
+
+
+def sleep():
+    time.sleep(3600)
+
+
+def spin(seconds=3600):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        pass
+
+
+@pytest.mark.parametrize("hang", [sleep, spin])
+def test_hung_rank_is_interrupted_and_named(run, hang):
+    job = run(usual(hang), **SHORT)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["hang", [1]]
+    assert f"in {hang.__name__}" in job.output(1)
+    assert job.output(2) == ""
+
+
+def test_rank_in_work_wait_is_no_suspect(run):
+    def train(me, call):
+        me.up(call)
+        me.strike(call, sleep)
+        dist.barrier(async_op=True).wait()
+
+    assert run(train, **SHORT).last["cause"] == ["hang", [1]]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("hang", [hold_gil, freeze])
+def test_rank_that_cannot_be_interrupted_is_killed(run, hang, victim):
+    job = run(usual(hang, victim), **SHORT)
+    assert job.completed([rank for rank in range(3) if rank != victim])
+    assert job.codes[victim] == -signal.SIGKILL
+    assert job.last["cause"] == ["loss", [victim]]
+
+
+@pytest.mark.parametrize(("ignored", "code"), [(False, -signal.SIGTERM), (True, -signal.SIGKILL)])
+def test_termination_signal_is_followed_by_sigkill(run, ignored, code):
+    def train(me, call):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if ignored else signal.SIG_DFL)
+        hold_gil()
+
+    assert run(train, size=1, rank_termination_signal="term", **SHORT).codes == {0: code}
+
+
+def test_hang_as_pid_1():
+    script = (
+        "import ctypes, os, inprocess\n"
+        "hang = lambda: print(os.getpid(), flush=True) or ctypes.PyDLL(None).sleep(3600)\n"
+        "inprocess.Wrapper(soft_timeout=0.5, hard_timeout=1)(hang)()"
+    )
+    unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if os.geteuid():
+        unshare.append("--map-root-user")
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs the privilege to make a pid namespace")
+    done = subprocess.run([*unshare, sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (done.stdout, done.returncode) == (b"1\n", signal.SIGRTMIN + 9)
+
+
+@pytest.mark.parametrize("how", ["bytecode", "pings", "short sleeps"])
+def test_progress_is_not_a_hang(run, how):
+    def train(me, call):
+        for _ in range(20):
+            spin(0.1) if how == "bytecode" else time.sleep(0.1)
+            if how == "pings":
+                call.ping()
+        return call.iteration
+
+    assert run(train, size=1, soft_timeout=0.8, hard_timeout=1.2).returned == {0: 0}
+
+
+@pytest.mark.parametrize("wait", [time.sleep, hold_gil])
+@pytest.mark.parametrize("who", [0, 1])
+def test_disabled_hang_protection_also_covers_those_who_wait(run, wait, who):
+    def train(me, call):
+        me.up(call)
+        call.ping()
+        if me.rank == who:
+            with call.disable_hang_protection():
+                wait(5)
+        dist.barrier()
+
+    job = run(train, size=2, heartbeat_timeout=1, barrier_timeout=3, **SHORT)
+    assert job.completed([0, 1], restarts=0)
+
+
+def test_protection_is_back_after_the_block(run):
+    def train(me, call):
+        with call.disable_hang_protection(), call.disable_hang_protection():
+            pass
+        time.sleep(3600 * (call.iteration == 0))
+        return call.last_restart.cause
+
+    assert run(train, size=1, **SHORT).returned == {0: "hang"}
+
+
+def test_holding_the_gil_is_not_silence(run):
+    job = run(usual(lambda: hold_gil(5), victim=0), heartbeat_timeout=0.5)
+    assert job.completed([0, 1, 2], restarts=0)
+
+
+def test_spares_and_returned_ranks_wait_past_the_timeouts(run):
+    def train(me, call):
+        me.up(call)
+        call.ping()
+        for _ in range(50 * me.rank):
+            time.sleep(0.1)
+            call.ping()
+
+    job = run(train, rank_assignment=MaxActiveWorldSize(2), completion_timeout=2, **SHORT)
+    assert job.completed([0, 1], restarts=0, spares=[2])
+
+
+NO_WATCHDOG = {"soft_timeout": None, "hard_timeout": None, "termination_grace_time": 0.5}
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_rank_that_never_returns_is_left_out_at_completion_timeout(run, victim):
+    def train(me, call):
+        me.up(call)
+        me.strike(call, sleep, victim)
+
+    job = run(train, completion_timeout=1, **NO_WATCHDOG)
+    assert job.completed([rank for rank in range(3) if rank != victim])
+    assert "did not return within completion_timeout (1 s)" in job.last["description"]
+    assert job.raised[victim].startswith("RankDiscarded")
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_rank_that_never_arrives_is_left_out_at_barrier_timeout(run, victim):
+    def hooks(me):
+        return {"finalize": lambda state: spin() if me.rank == victim else None}
+
+    job = run(usual(throw), hooks=hooks, barrier_timeout=2, **NO_WATCHDOG)
+    assert job.completed([rank for rank in range(3) if rank != victim])
+    assert "within barrier_timeout (2 s)" in job.output(victim)
+    assert job.codes[victim] != 0
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_frozen_rank_that_was_left_out_runs_nothing_when_it_thaws(jobs, victim):
+    def train(me, call):
+        me.up(call)
+        if call.iteration == 0 and me.rank == victim:
+            with call.atomic():
+                freeze()
+                me.log("ran on")
+        me.strike(call, throw, bystanders=0)
+        dist.barrier()
+        me.await_event("thawed")
+
+    job = jobs.wrap(train, barrier_timeout=2, heartbeat_timeout=0.5, **NO_WATCHDOG)
+    job.await_event("up", 2, iteration=1)
+    job.signal(victim, signal.SIGCONT)
+    job.wait([victim]).log("thawed")
+    assert job.wait().completed([rank for rank in range(3) if rank != victim])
+    assert job.codes[victim] != 0
+    assert not job.events("ran on")

@@ -1,0 +1,162 @@
+"""Where `RankShouldRestart` lands, and where it must not."""
+
+import contextlib
+import importlib
+import queue
+import socket
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from inprocess.monitor_thread import RankShouldRestart
+from tests.harness import throw
+
+NEVER_KILL = {"soft_timeout": None, "hard_timeout": None}
+
+
+def while_rank_0(does):
+    """Rank 1 fails while rank 0 is in `does(me, call)`."""
+
+    def train(me, call):
+        me.up(call)
+        if me.rank == 1:
+            me.strike(call, throw)
+        elif call.iteration == 0:
+            does(me, call)
+
+    return train
+
+
+def blocking(me):
+    me.log("blocking", iteration=0)
+
+
+def aborted(me):
+    """Returns once the fault is known here, by the abort hook of rank 1 or of this rank."""
+    blocking(me)
+    me.await_event("aborting")
+    time.sleep(0.2)
+
+
+def logs_abort(me):
+    return {"abort": lambda state: me.log("aborting")}
+
+
+def wait_on_a_socket():
+    ends = socket.socketpair()
+    ends[0].recv(1)
+
+
+@pytest.mark.parametrize("wait", [queue.Queue().get, threading.Event().wait, wait_on_a_socket])
+def test_python_waits_are_broken(run, wait):
+    assert run(while_rank_0(lambda me, call: blocking(me) or wait()), size=2).completed([0, 1])
+
+
+def test_finally_block_finishes_even_with_collectives_in_it(run):
+    def does(me, call):
+        try:
+            blocking(me)
+            time.sleep(3600)
+        finally:
+            for wait in (dist.barrier, dist.new_group, lambda: call.store.get("never")):
+                with contextlib.suppress(RuntimeError):
+                    wait()
+            time.sleep(0.3)
+            me.log("cleaned up")
+
+    job = run(while_rank_0(does), size=2)
+    assert job.completed([0, 1])
+    assert job.events("cleaned up")
+
+
+def test_finally_block_that_never_ends_is_cut_before_the_kill(run):
+    def does(me, call):
+        try:
+            blocking(me)
+            time.sleep(3600)
+        finally:
+            time.sleep(3600)
+
+    assert run(while_rank_0(does), size=2, soft_timeout=2, hard_timeout=3).completed([0, 1])
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+@pytest.mark.parametrize("body", ["collective", "sleep"])
+@pytest.mark.parametrize("pause", [0, 0.2])
+def test_loop_that_swallows_everything_is_left(run, caught, body, pause):
+    def does(me, call):
+        blocking(me)
+        while True:
+            try:
+                dist.barrier() if body == "collective" else time.sleep(1)
+            except caught:
+                if pause:
+                    time.sleep(pause)
+
+    assert run(while_rank_0(does), size=2, **NEVER_KILL).completed([0, 1])
+
+
+def test_returning_after_swallowing_it_is_not_completing(run):
+    def does(me, call):
+        with contextlib.suppress(RankShouldRestart):
+            blocking(me)
+            time.sleep(3600)
+
+    assert run(while_rank_0(does), size=2).completed([0, 1])
+
+
+def test_import_is_not_interrupted(run, tmp_path):
+    (tmp_path / "slow_module.py").write_text("import builtins\nbuiltins.midway()\nWHOLE = True\n")
+
+    def does(me, call):
+        sys.path.append(str(tmp_path))
+        sys.modules["builtins"].midway = lambda: aborted(me)
+        try:
+            importlib.import_module("slow_module")
+            time.sleep(3600)
+        finally:
+            me.log("imported", whole=hasattr(sys.modules.get("slow_module"), "WHOLE"))
+
+    job = run(while_rank_0(does), size=2, hooks=logs_abort)
+    assert job.completed([0, 1])
+    assert job.by_rank("imported", "whole") == {0: True}
+
+
+@pytest.mark.parametrize("thread", ["function's", "another"])
+def test_atomic_block_finishes_before_the_abort_and_the_next_is_refused(run, thread):
+    def write(me, call):
+        try:
+            with call.atomic():
+                aborted(me)
+                with call.atomic():
+                    me.log("written")
+            with call.atomic():
+                me.log("entered again")
+        except RankShouldRestart:
+            return
+
+    def does(me, call):
+        if thread == "function's":
+            write(me, call)
+        else:
+            threading.Thread(target=write, args=(me, call)).start()
+        time.sleep(3600)
+
+    job = run(while_rank_0(does), size=2, hooks=logs_abort)
+    assert job.completed([0, 1])
+    assert job.events("written")[0]["t"] < job.events("aborting", 0)[0]["t"]
+    assert not job.events("entered again")
+
+
+def test_collective_that_hangs_in_an_atomic_block_fails_instead_of_killing(run):
+    def train(me, call):
+        me.up(call)
+        if call.iteration == 0:
+            with call.atomic():
+                dist.recv(torch.zeros(1), 1 - me.rank)
+
+    assert run(train, size=2, soft_timeout=1, hard_timeout=30).completed([0, 1])
