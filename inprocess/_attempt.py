@@ -111,9 +111,12 @@ class Attempt:
             return
         self._explained, title = True, f"inprocess: attempt {self.state.iteration}: {self._me}"
         if self.reading.error is not None:
-            log.error("%s raised:", title, exc_info=self.reading.error)
-        elif self._where:
-            stack = "".join(traceback.format_list(self._where[::-1])).rstrip()
+            error, frames = self.reading.error, self.reading.error.__traceback__
+            while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+                frames = frames.tb_next
+            log.error("%s raised:", title, exc_info=(type(error), error, frames))
+        elif theirs := [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]:
+            stack = "".join(traceback.format_list(theirs)).rstrip()
             log.error("%s was here (most recent call last):\n%s", title, stack)
 
     # What `CallWrapper` needs.
@@ -181,7 +184,8 @@ class Attempt:
     def _await(self, others: Callable[[], None]) -> None:
         self.scope.pulse.covered = True
         try:
-            self._rank.call(self.scope, others)
+            with self._rank.torch.quiet.during("entry"):
+                self._rank.call(self.scope, others)
         finally:
             self.scope.pulse.covered = False
 
@@ -226,6 +230,10 @@ class Attempt:
     def _collect(self) -> None:
         _blame.release_frames(self.error, self._rank.guard.interrupter.ambient)
         self._rank.collector.collect()
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def raise_unhealthy(error: Exception) -> NoReturn:

@@ -122,7 +122,6 @@ class _Job:
             plan.active_world_size,
         ):
             resets.drop_compiled_code()
-        self._rank.meeting.close_store()
         self._attempt = Attempt(self._rank, self._state, plan, start)
         return self._attempt
 

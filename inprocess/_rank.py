@@ -20,7 +20,7 @@ from inprocess._membership.coordinator import Rules
 from inprocess._membership.member import Local, Member
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
-from inprocess._threads import await_abandoned
+from inprocess._threads import await_abandoned, call_within
 from inprocess._torch import nccl
 from inprocess._torch.runtime import Runtime
 from inprocess._torch.stores import Server
@@ -29,6 +29,8 @@ from inprocess._watchdog.interrupt import history
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import TimeoutError
+from inprocess.rank_assignment._chain import Chain, Keys
+from inprocess.rank_assignment._roster import Roster
 from inprocess.state import State
 
 T = TypeVar("T")
@@ -56,7 +58,7 @@ class Rank:
         self.attempt: Scope | None = None
         self.server: Server | None = None
         self._said_out = False
-        self.torch = Runtime()
+        self.torch = Runtime(lambda port: self.meeting.vacate(port))
         self.collector = Collector()
         self.environment = Environment()
         stack.callback(await_abandoned, 3.0)
@@ -139,6 +141,9 @@ class Rank:
             "termination_grace_time": f"{timing.grace:g}",
             "rank_assignment": str([type(policy).__name__ for policy in rules.chain.policies]),
         }
+        if rules.chain.policies:
+            limit = min(timing.barrier / 2, self.guard.watchdog.hard / 2, 30)
+            rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
         local = Local(place.me, terms, meeting.is_dead, self._idle)
         return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
 
@@ -149,6 +154,17 @@ class Rank:
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []
         return [*links, *([self.server.fd] if self.server else [])]
+
+
+@attrs.frozen
+class _TimedChain(Chain):
+    """Policies are the user's code, and the coordinator answers nobody while they run."""
+
+    limit: float = math.inf
+
+    def assign(self, roster: Roster, keys: Mapping[int, Keys]) -> Roster:
+        assign = functools.partial(super().assign, roster, keys)
+        return call_within(assign, self.limit, "the rank policy")
 
 
 @attrs.frozen

@@ -75,12 +75,10 @@ def flag(value: object) -> bool:
 
 def fatal_signal(value: object) -> signal.Signals:
     word = _word(int(value) if isinstance(value, signal.Signals) else value).upper()
-    try:
-        if word.isdecimal():
-            return signal.Signals(int(word))
-        return signal.Signals["SIG" + word.removeprefix("SIG")]
-    except (KeyError, ValueError):
-        raise ValueError("is not a signal. Write a name ('SIGTERM') or a number ('15').") from None
+    for known in signal.Signals:
+        if word in (str(known.value), known.name, known.name[3:]) and known is not signal.SIGSTOP:
+            return known
+    raise ValueError("is not a signal that can end a rank. Write a name ('SIGTERM') or '15'.")
 
 
 def ports(value: object) -> tuple[int, int]:

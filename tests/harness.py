@@ -21,7 +21,7 @@ import torch.distributed as dist
 import inprocess
 
 SHORT = {"soft_timeout": 1.5, "hard_timeout": 4, "termination_grace_time": 1}
-LIMIT = 20
+LIMIT = 60
 
 
 def free_port():

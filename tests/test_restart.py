@@ -66,7 +66,9 @@ def test_fault_while_the_others_build_groups_or_have_returned(run, point, fault,
         if point == "return":
             me.strike(call, fault, victim)
 
-    assert run(train).completed([r for r in range(3) if fault is throw or r != victim])
+    job = run(train)
+    assert job.completed([rank for rank in range(3) if fault is throw or rank != victim])
+    assert job.output(2) == ""
 
 
 @pytest.mark.parametrize("how", ["destroys", "keeps", "inits twice", "tcp", "file", "sets port"])

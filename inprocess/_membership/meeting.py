@@ -64,7 +64,7 @@ class Meeting:
         past = _pasts.get(self._key)
         if past and not past.contacts:
             raise RestartError("This rank left the job in an earlier call, and cannot rejoin it.")
-        stack.callback(self.close_store)
+        stack.callback(self._close_store)
         _make_room(launch.world_size, stack)
         address = past.me.address if past else self._address(config, store_kwargs)
         prefer = past.me.port if past else 0
@@ -81,7 +81,12 @@ class Meeting:
     def job(self) -> str:
         return f"{self._job}.{self._calls}"
 
-    def close_store(self) -> None:
+    def vacate(self, port: int) -> None:
+        """The store stays up to turn a late twin away at once, unless the script wants its port."""
+        if getattr(self._store, "port", None) == port:
+            self._close_store()
+
+    def _close_store(self) -> None:
         store, self._store = self._store, None
         if store is not None and self._launch.rank == 0:
             with contextlib.suppress(RuntimeError, TimeoutError):

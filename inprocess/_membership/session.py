@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from inprocess._membership import messages as m
@@ -42,7 +42,7 @@ class Session:
         observer: Observer,
     ) -> None:
         self.links = Links(listener, job, timing)
-        self._timing, self._observer = timing, observer
+        self._observer = observer
         self._lock = threading.RLock()
         self._news = threading.Condition(self._lock)
         self._node = Node(local, contacts, timing, rules, self.links, time.monotonic())
@@ -61,7 +61,7 @@ class Session:
         return time.monotonic() - self._node.awake > PAUSE and self._thread.is_alive()
 
     def say(self, message: m.Message) -> None:
-        with self._locked():
+        with self._lock:
             if not self._closing:
                 self._node.say(message, time.monotonic())
                 self._publish()
@@ -69,14 +69,14 @@ class Session:
                     self.links.wake()
 
     def refresh(self) -> None:
-        with self._locked():
+        with self._lock:
             self._publish()
 
     def wait(self, answer: Callable[[Member], T | None], timeout: float = math.inf) -> T | None:
         """Waits for an answer that is not `None`. The protocol's own deadlines bound that."""
         deadline = time.monotonic() + timeout
         while True:
-            with self._locked():
+            with self._lock:
                 if (found := answer(self.member)) is not None:
                     return found
                 if self._crash:
@@ -95,22 +95,6 @@ class Session:
             self.links.wake()
             self._thread.join(PAUSE)
             self.links.close(reset=isinstance(self.member.verdict, m.Release | m.End))
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """A user's policy runs under the lock, and may hang."""
-        began = time.monotonic()
-        while not self._lock.acquire(timeout=_TICK):
-            if (
-                self._closing
-                or time.monotonic() - max(began, self._node.awake) > self._timing.barrier
-            ):
-                self._closing = True
-                raise InternalError("The rank policy did not return within barrier_timeout.")
-        try:
-            yield
-        finally:
-            self._lock.release()
 
     def _run(self) -> None:
         try:

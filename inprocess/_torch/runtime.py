@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch.distributed as dist
@@ -15,9 +17,11 @@ import torch.distributed.nn  # Imported later, its default arguments would pin a
 import torch.utils.data
 import wrapt
 from torch.distributed import distributed_c10d as c10d
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from inprocess._torch import nccl, resets, stores
 from inprocess._torch.gloo import Gloo
+from inprocess._torch.quiet import Quiet
 from inprocess.exception import RestartError
 
 _data_utils: Any = torch.utils.data._utils
@@ -33,13 +37,14 @@ def break_waits() -> None:
 
 
 class Runtime:
-    def __init__(self) -> None:
+    def __init__(self, vacate: Callable[[int], None]) -> None:
         if dist.is_initialized():
             raise RestartError(
                 "A default process group exists already, and a restart could not rebuild it. Call "
                 "init_process_group() inside the wrapped function, or destroy the group before."
             )
         self._user_thread: int | None = None
+        self._vacate = vacate
         self._pid = os.getpid()
         self._gloo = Gloo()
         self._store: stores.AttemptStore | None = None
@@ -48,7 +53,9 @@ class Runtime:
         self._aborted: set[dist.ProcessGroup] = set()
         self._reapers: list[threading.Thread] = []
         self._excepthook = sys.excepthook
-        self._worker_patience = _data_utils.MP_STATUS_CHECK_INTERVAL
+        self._closing_workers: dict[int, list[BaseProcess]] = {}
+        self._aborting = False
+        self.quiet = Quiet()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -61,12 +68,14 @@ class Runtime:
             for method in ("get", "wait", "multi_get", "queue_pop"):
                 patch(dist.Store, method, functools.partial(self._wait_on_store, method))
             patch(_data_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
+            patch(_MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down_workers)
             _current = self
             try:
                 yield
             finally:
                 _current = None
                 self._await_reapers()
+                self.quiet.clear()
 
     @contextlib.contextmanager
     def running_user_code(self) -> Iterator[None]:
@@ -81,8 +90,10 @@ class Runtime:
 
     def break_waits(self, devices: bool = True) -> bool:
         """Returns whether Gloo had nothing left to break."""
-        # Workers are told to end, then each awaited this long: a hung one would hold up unwinding.
-        _data_utils.MP_STATUS_CHECK_INTERVAL = 0.05
+        self._aborting = True
+        self.quiet.add("abort")
+        for worker in itertools.chain(*list(self._closing_workers.values())):
+            worker.terminate()
         if store := self._store:
             store.break_waits()
         quiet = self._gloo.break_waits()
@@ -103,7 +114,8 @@ class Runtime:
         if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
             sys.excepthook = self._excepthook
         collect()
-        _data_utils.MP_STATUS_CHECK_INTERVAL = self._worker_patience
+        self._aborting = False
+        self.quiet.clear()
         self.discard(remains)
 
     def discard(self, remains: list[Any]) -> None:
@@ -160,7 +172,8 @@ class Runtime:
         if ours and not members and self._is_whole_attempt(rank, size) and not ours.serves(store):
             self._kept.append(store)
             store = ours.view()
-        group, group_store = wrapped(size, rank, members, backend, store, *rest, **kwargs)
+        with self.quiet.during("group"):
+            group, group_store = wrapped(size, rank, members, backend, store, *rest, **kwargs)
         # Holding the groups keeps their destructors from running under the GIL, inside DDP's.
         self._groups = [held for held in self._groups if held in c10d._world.pg_map]
         if isinstance(group, dist.ProcessGroup):
@@ -168,10 +181,15 @@ class Runtime:
         return group, group_store
 
     def _construct_store(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-        if self._user_thread == threading.get_ident():
-            stores.construct(wrapped, args, kwargs)
-        else:
+        if self._user_thread != threading.get_ident():
             wrapped(*args, **kwargs)
+            return
+        given = stores.arguments(args, kwargs)
+        if self._store and given.get("port") == self._store.endpoint[1]:
+            given["is_master"] = False  # It read MASTER_PORT, where the attempt's store listens.
+        elif given.get("is_master"):
+            self._vacate(given.get("port", 0))
+        stores.construct(wrapped, given)
 
     def _wait_on_store(self, method: str, wrapped: Any, store: Any, args: Any, kwargs: Any) -> Any:
         native = isinstance(
@@ -181,6 +199,16 @@ class Runtime:
         if native and mine and not (self._store and self._store.serves(store)):
             stores.await_keys(method, store, args, kwargs)
         return wrapped(*args, **kwargs)
+
+    def _shut_down_workers(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+        """Torch waits 5 s for each busy worker, in `__del__`. An abort ends them instead."""
+        workers = self._closing_workers[id(loader)] = getattr(loader, "_workers", [])
+        try:
+            for worker in workers if self._aborting else ():
+                worker.terminate()
+            wrapped()
+        finally:
+            del self._closing_workers[id(loader)]
 
     def _check_workers(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
         """Torch's SIGCHLD handler raises wherever the main thread is, the wrapper included."""

@@ -118,17 +118,21 @@ def await_keys(method: str, store: Any, args: Any, kwargs: Any) -> None:
     poll(lambda: store.check(keys), rest[0] if rest else store.timeout, f"keys: {keys}")
 
 
-def construct(init: Callable[..., None], args: Any, kwargs: Any) -> None:
+def arguments(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `TCPStore(...)`, by name."""
+    names = "host_name port world_size is_master timeout wait_for_workers multi_tenant"
+    return dict(zip([*names.split(), "master_listen_fd", "use_libuv"], args, strict=False)) | kwargs
+
+
+def construct(init: Callable[..., None], given: dict[str, Any]) -> None:
     """`TCPStore(...)` of the user's, which waits for its server or for its workers."""
-    names = "host_name", "port", "world_size", "is_master", "timeout"
-    given = dict(zip(names, args, strict=False)) | kwargs
     host, port = given.get("host_name", ""), given.get("port", 0)
-    if not given.get("is_master"):
+    if port and not given.get("is_master"):
         timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
         poll(lambda: addresses.answers(host, port, 1), timeout, what)
     before = {fd for fd in _sockets.descriptors("socket:") if _dials(port, fd)}
     try:
-        call_within(functools.partial(init, *args, **kwargs), None, "TCPStore()")
+        call_within(functools.partial(init, **given), None, "TCPStore()")
     except BaseException:
         # The half-built store is nobody's yet; failing it frees its port for the next attempt.
         for fd in set(_sockets.descriptors("socket:")) - before:

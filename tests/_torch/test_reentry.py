@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from inprocess._torch import quiet
 from inprocess.exception import RestartAbort
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import MaxActiveWorldSize
@@ -64,13 +65,14 @@ def snapshot():
         "excepthook": sys.excepthook,
         "hooks": (c10d._new_process_group_helper, vars(dist.Store)["get"]),
         "initialized": dist.is_initialized(),
-        "worker patience": torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL,
+        "log level": quiet._log_level().value,
     }
 
 
 @pytest.mark.parametrize("ending", ["returns", "raises"])
 def test_process_is_left_as_it_was_found(jobs, ending):
     def main(me):
+        dist.TCPStore("127.0.0.1", 0, is_master=True)  # libuv keeps a pipe from its first use on.
         before = snapshot()
         try:
             wrapped(me, usual(throw), initialize=RetryController(1 + (ending == "returns")))

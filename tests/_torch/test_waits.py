@@ -76,26 +76,23 @@ def test_socket_shutdown_alone_would_not_end_that_transfer(run, monkeypatch):
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
 def test_peer_that_gave_its_address_and_never_connects(run, victim):
-    class Stalls(dist.Store):
-        def __init__(self, store, stall):
-            super().__init__()
-            self.set, self.stall = store.set, stall
-
-        def wait(self, *args):
-            self.stall()
-
-        get = wait
-
     def train(me, call):
+        class Stalls(dist.Store):
+            def set(self, key, value):
+                call.store.set(key, value)
+                me.strike(call, throw, victim)
+
         if call.iteration == 0:
-            stalls = Stalls(call.store, lambda: me.strike(call, throw, victim))
             if me.rank != victim:
                 me.strike(call, throw, victim)
-            dist.ProcessGroupGloo(stalls if me.rank == victim else call.store, me.rank, 3)
-            dist.ProcessGroupGloo(dist.PrefixStore("next", call.store), me.rank, 3)
+            store = Stalls() if me.rank == victim else call.store
+            dist.ProcessGroupGloo(store, me.rank, 3)
+            store.wait(["never"])
         me.up(call)
 
-    assert run(train).completed([0, 1, 2])
+    job = run(train)
+    assert job.completed([0, 1, 2])
+    assert "injected" in job.last["description"]
 
 
 @pytest.mark.parametrize("fault", [throw, die])
@@ -216,6 +213,31 @@ def test_users_store_that_waits_for_its_server_or_its_workers(run, host):
     assert set(job.returned.values()) == {3}
 
 
+@pytest.mark.parametrize("read", ["inside", "outside"])
+def test_users_store_on_master_port(jobs, read):
+    def main(me):
+        outside = os.environ["MASTER_PORT"]
+
+        def train(me, call):
+            me.up(call)
+            port = int(os.environ["MASTER_PORT"] if read == "inside" else outside)
+            if me.rank:
+                me.await_event("hosted", iteration=call.iteration)
+            store = dist.TCPStore("127.0.0.1", port, None, me.rank == 0)
+            me.log("hosted", iteration=call.iteration)
+            store.add("count", 1)
+            me.strike(call, throw)
+            dist.barrier()
+            me.log("counted", count=store.add("count", 0))
+            dist.barrier()
+
+        wrapped(me, train)
+
+    job = jobs.spawn(main).wait()
+    assert job.completed([0, 1, 2])
+    assert job.by_rank("counted", "count") == {0: 3, 1: 3, 2: 3}
+
+
 class Hangs(torch.utils.data.Dataset):
     def __init__(self, hang):
         self.hang = hang
@@ -240,8 +262,8 @@ def test_dataloader_workers_neither_hide_a_death_nor_stay(run, fault, hang):
             dist.barrier()
         return None
 
-    # Waiting out torch's 5 s for each hung worker would run into this.
-    job = run(train, size=2, soft_timeout=3, hard_timeout=4.5)
+    # Waiting out torch's 5 s for each hung worker would run into `hard_timeout`.
+    job = run(train, size=2, soft_timeout=2, hard_timeout=4.5)
     assert job.completed([0, 1] if fault is throw else [0])
 
 

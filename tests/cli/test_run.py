@@ -1,0 +1,142 @@
+"""`inprocess run` and torchrun, on real interpreters."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import free_port, until
+
+RUN = [sys.executable, "-m", "inprocess", "run"]
+ROOT = Path(__file__).parents[2]
+
+WRAPPED = """
+import os, sys, time, inprocess, torch.distributed as dist
+
+@inprocess.Wrapper(soft_timeout=3, hard_timeout=20)
+def train(call: inprocess.CallWrapper):
+    dist.init_process_group("gloo")
+    me, attempt = call.state.initial_rank, call.iteration
+    {body}
+    dist.barrier()
+    return attempt, dist.get_world_size()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(code, *arguments, command=(*RUN, "--nproc", "2")):
+        (script := tmp_path / "a script.py").write_text(code)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen([*command, script, *arguments], cwd=tmp_path, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.communicate()
+
+
+def finish(process):
+    return process.communicate(timeout=120)[0], process.returncode
+
+
+def wrapped_script(body, tail="train()"):
+    return WRAPPED.format(body=body) + textwrap.dedent(tail)
+
+
+def test_passes_ranks_and_arguments(launch):
+    code = "import os, sys; os.write(1, f\"{os.environ['RANK']} {sys.argv[1:]}\\n\".encode())"
+    output, exit_code = finish(launch(code, "--nproc", "a b", "--help"))
+    assert sorted(output.splitlines()) == [f"{r} ['--nproc', 'a b', '--help']" for r in "01"]
+    assert exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "tail", "code"),
+    [
+        ("if me == 0: os.kill(os.getpid(), 9)", "assert train() == (1, 1)", 0),
+        ("if me == 1: sys.exit(0)\n    return", "train()", 0),
+        ("assert me == 0", "train()", 1),
+        ("assert me == 0", "try: train()\nexcept BaseException: pass", 1),
+        ("pass", "train(); sys.exit(7 * int(os.environ['RANK']))", 7),
+    ],
+    ids=["rank lost", "exit 0", "bug", "bug swallowed", "fails afterwards"],
+)
+def test_exit_code_says_whether_the_job_completed(launch, body, tail, code):
+    output, exit_code = finish(launch(wrapped_script(body, tail)))
+    assert exit_code == code, output
+
+
+SLEEPER = """
+import os, pathlib, signal, subprocess, time
+signal.signal(signal.SIGUSR1, lambda *_: pathlib.Path(f"usr1.{os.getpid()}").touch())
+if ORPHAN:
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+pathlib.Path(f"up.{os.getpid()}").touch()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_passes_signals_on_and_leaves_no_orphan(launch, tmp_path, signum):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = launch(f"ORPHAN = {signum != signal.SIGKILL}" + SLEEPER)
+    signal.signal(signal.SIGINT, before)
+    until(lambda: len(list(tmp_path.glob("up.*"))) == 2)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGUSR1)
+    until(lambda: len(list(tmp_path.glob("usr1.*"))) == 2)
+    process.send_signal(signum)
+    assert finish(process)[1] == (-signum if signum == signal.SIGKILL else 128 + signum)
+    until(lambda: all(map(has_ended, family)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "problem"),
+    [
+        (["--nproc", "2", "missing.py"], {}, "'missing.py' does not exist"),
+        (["--nproc", "0", __file__], {}, "--nproc"),
+        (["--nproc", "2", __file__], {"INPROCESS_SOFT_TIMEOUT": "2 minuts"}, "is not a duration"),
+    ],
+)
+def test_bad_command_is_refused(arguments, env, problem):
+    done = subprocess.run([*RUN, *arguments], env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert problem in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_under_torchrun_every_fault_that_kills_no_process_is_survived(launch):
+    body = "assert (me, attempt) != (0, 0)\n    time.sleep(600 * ((me, attempt) == (1, 1)))"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    script = wrapped_script(body, "assert train() == train() == (2, 2)")
+    output, exit_code = finish(launch(script, command=[*torchrun, f"--master-port={free_port()}"]))
+    assert exit_code == 0, output
+
+
+def test_demo_learns_through_three_faults(launch):
+    script = (ROOT / "examples/char_lm.py").read_text()
+    process = launch(script, "--faults", "--steps", "80", command=[*RUN, "--nproc", "4"])
+    output, exit_code = finish(process)
+    assert exit_code == 0, output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] / 2
+    assert re.findall(r"restart in .*\) (\w+)", output) == ["raised", "died", "hung"]
+    first, *_, last = [pids.split(", ") for pids in re.findall(r"in pids \[(.*)\]", output)]
+    assert last == first[1:]

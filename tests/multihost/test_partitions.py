@@ -1,0 +1,169 @@
+"""Silent hosts and split networks, with real packets."""
+
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from inprocess.rank_assignment import MaxActiveWorldSize
+from tests.harness import die, usual, wrapped
+from tests.multihost.hosts import Hosts, unavailable
+
+OPTIONS = {"heartbeat_timeout": 1, "termination_grace_time": 0.5}
+
+
+@pytest.fixture
+def hosts():
+    if reason := unavailable():
+        pytest.skip(reason)
+    made = Hosts()
+    yield made
+    made.close()
+
+
+def trains(me, call):
+    """Sums a different payload at each step, until rank 0 hears that the test is over."""
+    me.up(call)
+    members = me.events("up", me.rank)[-1]["members"]
+    for step in range(10**9):
+        call.ping()
+        over = dist.get_rank() == 0 and bool(me.events("over"))
+        dist.all_reduce(total := torch.tensor([me.rank + step, over]))
+        assert total[0] == sum(members) + step * len(members)
+        if total[1]:
+            return
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def start(hosts, jobs):
+    def start(layout, train=trains, ipv6=False, active=None, **options):
+        hosts.build(max(layout) + 1, ipv6)
+
+        def main(me):
+            hosts.enter(layout[me.rank])
+            return wrapped(
+                me, train, **OPTIONS | options, rank_assignment=MaxActiveWorldSize(active)
+            )
+
+        env = {"MASTER_ADDR": hosts.address(0), "GLOO_SOCKET_IFNAME": "eth0"}
+        job = jobs.spawn(main, len(layout), env)
+        job.await_event("up", active or len(layout))
+        return job
+
+    return start
+
+
+def goes_on_with(job, survivors, restarts=1):
+    """The others must have ended, non-zero and saying why, before the survivors train again."""
+    job.await_event("up", len(survivors), iteration=restarts)
+    others = job.pids.keys() - set(survivors)
+    assert others <= job.poll()
+    job.log("over")
+    for rank in others:
+        assert job.codes[rank] != 0
+        assert "quorum" in job.output(rank)
+    return job.wait().completed(survivors, restarts)
+
+
+@pytest.mark.parametrize("ipv6", [False, True])
+def test_ranks_reach_each_other_and_listen_on_one_address(start, hosts, ipv6):
+    def train(me, call):
+        sockets = psutil.Process().net_connections()
+        me.log("listens", at=[c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN])
+        usual(die, victim=0)(me, call)
+
+    job = start([0, 1, 2], train, ipv6).wait()
+    assert job.completed([1, 2])
+    assert all(set(event["at"]) == {hosts.address(event["who"])} for event in job.events("listens"))
+
+
+def test_rank_0s_host_is_black_holed(start, hosts):
+    job = start([0, 0, 1, 1, 2, 2])
+    hosts.split([0])
+    assert goes_on_with(job, [2, 3, 4, 5])
+    assert job.last["cause"] == ["loss", [0, 1]]
+    assert "fell silent" in job.last["description"]
+
+
+def test_three_against_one_then_two_against_one(start, hosts):
+    job = start([0, 1, 2, 3])
+    hosts.split([2])
+    job.await_event("up", 3, iteration=1)
+    hosts.split([1])
+    assert goes_on_with(job, [0, 3], restarts=2)
+
+
+def test_two_against_two(start, hosts):
+    job = start([0, 1, 2, 3])
+    hosts.split([0, 3])
+    assert goes_on_with(job, [0, 3])
+
+
+def test_minority_that_holds_every_active_rank_stops_whatever_it_declared(start, hosts):
+    def train(me, call):
+        if call.iteration == 0:
+            me.up(call)
+            with call.atomic(), call.disable_hang_protection():
+                time.sleep(3600)
+        trains(me, call)
+
+    job = start([0, 0, 1, 1, 2], train, active=2)
+    hosts.split([0])
+    job.await_event("up", 2, iteration=1)
+    assert job.poll() == {0, 1}
+    job.log("over")
+    assert job.wait().completed([2, 3], spares=[4])
+    assert job.codes[0] == job.codes[1] == -signal.SIGKILL
+    assert all("quorum" in job.output(rank) for rank in (0, 1))
+
+
+@pytest.mark.parametrize(("senders", "receivers"), [([0], [1, 2]), ([0, 1], [2])])
+def test_one_direction_is_cut(start, hosts, senders, receivers):
+    job = start([0, 1, 2])
+    hosts.block(senders, receivers)
+    assert goes_on_with(job, max(senders, receivers, key=len))
+
+
+@pytest.mark.parametrize("action", ["reject", "reject with tcp reset"])
+def test_firewall_that_rejects_is_no_proof_of_death(start, hosts, action):
+    job = start([0, 1, 2], ipv6=action == "reject")
+    hosts.split([0], action)
+    assert goes_on_with(job, [1, 2])
+
+
+def test_rank_that_returns_after_eviction_runs_nothing_and_ends_nothing(start, hosts):
+    def train(me, call):
+        if (me.rank, call.iteration) == (2, 0):
+            me.up(call)
+            while True:
+                me.log("ran")
+                time.sleep(0.01)
+        trains(me, call)
+
+    job = start([0, 1, 2], train)
+    job.signal(2, signal.SIGSTOP)
+    hosts.split([2])
+    job.await_event("up", 2, iteration=1)
+    hosts.heal()
+    job.log("healed")
+    job.signal(2, signal.SIGCONT)
+    job.wait([2]).log("over")
+    assert job.wait().completed([0, 1])
+    assert job.codes[2] != 0
+    assert job.events("ran")[-1]["t"] < job.events("healed")[0]["t"]
+
+
+def test_loss_and_a_short_outage_evict_nobody(start, hosts):
+    job = start([0, 1, 2], heartbeat_timeout=6)
+    hosts.split([0])
+    time.sleep(5)
+    hosts.heal()
+    time.sleep(1.5)
+    hosts.split([1], "numgen inc mod 5 == 0 drop")
+    time.sleep(9)
+    job.log("over")
+    assert job.wait().completed([0, 1, 2], restarts=0)
