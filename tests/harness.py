@@ -48,8 +48,11 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def hold_gil(seconds=3600):
-    ctypes.PyDLL(None).sleep(seconds)
+def hold_gil(seconds=None):
+    """For ever, by default, in a wait that no signal ends."""
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.sleep(seconds) if seconds else libc.pthread_mutex_lock(mutex)
 
 
 def throw():

@@ -4,7 +4,8 @@ Shutting its sockets down fails most waits. It misses three, which then last for
 timeout: a transfer that was under way (Gloo fails only those yet to start), `recv` from any source,
 and a connection that the peer never made. In each, a thread sleeps on a condition variable inside
 a Gloo object. /proc says which address a thread sleeps on; the object around it is found by its
-vtable, and is told to fail through Gloo's own exported methods.
+vtable, and is told to fail through Gloo's own exported methods. So is a connection that
+never reads as far as the shutdown, because the buffer for its next message has been freed.
 
 Waiting on a thread that can be abandoned was rejected: DDP waits in C++, and the stranded thread
 would pin its group, its tensors and its sockets. Memory is read through /proc/self/mem, where a bad
@@ -19,8 +20,10 @@ import os
 import re
 import struct
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -33,27 +36,44 @@ _FAIL_BUFFER = (
 )
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _LARGEST_OBJECT = 2048
+_LINGER = 0.02
 _WATCHED = re.compile(r"tfd:\s*(\d+) .* data:\s*(\w+) .* ino:(\w+)")
 
 ABORTED = "inprocess: this Gloo operation was aborted, because the attempt has ended"
+
+
+class _Pair(NamedTuple):
+    """Gloo's end of a connection to one peer."""
+
+    fd: int
+    inode: int
+    address: int
+
+    def owns(self, fd: int) -> bool:
+        return os.fstat(fd).st_ino == self.inode
 
 
 class Gloo:
     """Acts on groups made after it, and leaves earlier ones, and all other sockets, alone."""
 
     def __init__(self) -> None:
-        self._old_sockets = set(_pair_sockets().values())
+        self._old_sockets = {pair.inode for pair in _pairs()}
         self._old_threads = set(os.listdir("/proc/self/task")) - {_own_task()}
+        self._shut_at: dict[_Pair, float] = {}
         self._sleepers: set[tuple[str, int]] = set()
         self._lock = threading.Lock()
 
     def break_waits(self) -> bool:
         """One round. Returns whether it found nothing left to break."""
         with self._lock:
-            sockets = {fd: n for fd, n in _pair_sockets().items() if n not in self._old_sockets}
-            for fd, inode in sockets.items():
-                _sockets.shut_down(fd, functools.partial(_has_inode, inode))
-            if sockets:
+            pairs = [pair for pair in _pairs() if pair.inode not in self._old_sockets]
+            now = time.monotonic()
+            self._shut_at = {pair: self._shut_at.get(pair, now) for pair in pairs}
+            for pair, since in self._shut_at.items():
+                _sockets.shut_down(pair.fd, pair.owns)
+                if now - since > _LINGER and vtables() and pair in _pairs():
+                    _fail(_PAIR, pair.address)
+            if pairs:
                 self._sleepers = set()
                 return False
             return self._wake_stranded()
@@ -72,10 +92,6 @@ def _own_task() -> str:
     return os.readlink("/proc/thread-self").rpartition("/")[2]
 
 
-def _has_inode(inode: int, fd: int) -> bool:
-    return os.fstat(fd).st_ino == inode
-
-
 def _peek(address: int, size: int) -> bytes:
     memory = os.open("/proc/self/mem", os.O_RDONLY)
     try:
@@ -88,24 +104,23 @@ def _word(address: int) -> int:
     return int(struct.unpack("P", _peek(address, 8))[0])
 
 
-def _is_pair(handler: int) -> bool:
-    """Follows the object's vtable to its type's name."""
+def _pair_around(handler: int) -> int | None:
+    """The two words before a vtable give the offset of the whole object, and its type."""
     try:
-        return _peek(_word(_word(_word(handler) - 8) + 8), len(_PAIR)) == _PAIR.encode()
+        offset, kind = struct.unpack("qP", _peek(_word(handler) - 16, 16))
+        return handler + offset if _peek(_word(kind + 8), len(_PAIR)) == _PAIR.encode() else None
     except (OSError, OverflowError, struct.error):
-        return False
+        return None
 
 
-def _pair_sockets() -> dict[int, int]:
-    """The inode of each socket that an epoll descriptor watches on behalf of a Gloo pair."""
-    found = {}
+def _pairs() -> list[_Pair]:
+    """Gloo gives epoll the address of the object that handles each socket."""
+    found = []
     for epoll in _sockets.descriptors("anon_inode:[eventpoll]"):
-        with contextlib.suppress(OSError):
-            for fd, handler, inode in _WATCHED.findall(
-                Path(f"/proc/self/fdinfo/{epoll}").read_text()
-            ):
-                if int(handler, 16) != int(fd) and _is_pair(int(handler, 16)):
-                    found[int(fd)] = int(inode, 16)
+        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{epoll}") as file:
+            for fd, handler, inode in _WATCHED.findall(file.read()):
+                if int(handler, 16) != int(fd) and (address := _pair_around(int(handler, 16))):
+                    found.append(_Pair(int(fd), int(inode, 16), address))
     return found
 
 

@@ -74,6 +74,21 @@ def test_socket_shutdown_alone_would_not_end_that_transfer(run, monkeypatch):
     assert job.codes[0] == -signal.SIGKILL
 
 
+def test_connection_that_is_stuck_on_a_message_whose_buffer_is_gone(run):
+    def train(me, call):
+        me.up(call)
+        if call.iteration == 0 and me.rank == 0:
+            dist.irecv(torch.ones(1), 1)
+            me.log("dropped")
+        elif call.iteration == 0:
+            me.await_event("dropped")
+            dist.send(torch.ones(1), 0)
+        me.strike(call, throw)
+        dist.barrier()
+
+    assert run(train, size=2, soft_timeout=5, hard_timeout=8).completed([0, 1])
+
+
 @pytest.mark.parametrize("victim", [0, 1, 2])
 def test_peer_that_gave_its_address_and_never_connects(run, victim):
     def train(me, call):
