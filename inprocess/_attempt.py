@@ -1,14 +1,12 @@
 """One attempt on one rank: from its store to the function, and back out through the abort."""
 
-import contextlib
 import functools
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -18,11 +16,11 @@ from inprocess._rank import Rank, log
 from inprocess._torch import errors, nccl
 from inprocess._torch.stores import AttemptStore
 from inprocess._watchdog.guard import Scope
-from inprocess._watchdog.interrupt import history, stack
+from inprocess._watchdog.interrupt import history
 from inprocess.abort import AbortTorchDistributed
 from inprocess.call import CallWrapper
 from inprocess.compose import flatten
-from inprocess.exception import HealthCheckError, InternalError, RestartAbort, RestartError
+from inprocess.exception import HealthCheckError, RestartAbort, RestartError
 from inprocess.state import Restart, State
 
 Function = Callable[[CallWrapper], Any]
@@ -34,17 +32,15 @@ class Attempt:
         self.scope = rank.guard.scope(self)
         self.result: Any = None
         self.exit: SystemExit | None = None
-        self.error: BaseException | None = None
-        self.reading = _blame.Reading()
+        ambient = rank.guard.interrupter.ambient
+        self.evidence = _blame.Evidence(plan.attempt, rank.meeting.me, ambient)
         self.stopped_at = 0.0
         self._rank = rank
         self._store = AttemptStore(
             start.address, start.port, state.active_rank, plan.active_world_size
         )
-        self._explained = self._was_running = self._was_waiting = self._ended = False
-        self._unhealthy = False
+        self._ended = self._unhealthy = False
         self._excusing = threading.Lock()
-        self._where: list[traceback.FrameSummary] = []
         rank.torch.begin(self._store)
         rank.environment.set(
             {
@@ -68,6 +64,8 @@ class Attempt:
             if not self.exit:
                 self._failed(error)
                 return False
+        if self.state.active_rank is not None and not self.scope.stopping:
+            self.evidence.returned()
         return not self.scope.stopping
 
     def end(self, aborted: bool) -> None:
@@ -83,41 +81,14 @@ class Attempt:
         self._store.close()
 
     def let_go(self) -> None:
-        """Even without their locals, a traceback's frames hold closures, and so perhaps a model."""
-        held = self.error is not None or self.result is not None or self.exit
-        self.error = self.result = self.exit = None
-        self.reading = _blame.Reading()
+        """Drops the exception and the result, which were kept in case this was the last attempt."""
+        held = self.evidence.forget() or self.result is not None or self.exit
+        self.result = self.exit = None
         if held:
             self._rank.collector.collect()
 
     def report(self) -> m.Report:
-        scope, reading = self.scope, self.reading
-        suspect: Literal["no", "busy", "idle"] = "no"
-        if self._was_running and not self._was_waiting and not reading.waiting:
-            suspect = "idle" if scope.idle >= self._rank.guard.watchdog.soft / 2 else "busy"
-        stalled = scope.stalled and reading.kind in ("none", "broken")
-        return m.Report(
-            self.state.iteration,
-            "stalled" if stalled else reading.kind,
-            _text.exception(reading.error) if reading.error is not None else "",
-            _blame.signature(reading.error) if reading.error is not None else "",
-            suspect,
-            scope.pulse.step,
-        )
-
-    def explain(self) -> None:
-        """Logs the traceback, once. For the rank that caused the restart."""
-        if self._explained:
-            return
-        self._explained, title = True, f"inprocess: attempt {self.state.iteration}: {self._me}"
-        if self.reading.error is not None:
-            error, frames = self.reading.error, self.reading.error.__traceback__
-            while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
-                frames = frames.tb_next
-            log.error("%s raised:", title, exc_info=(type(error), error, frames))
-        elif theirs := [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]:
-            stack = "".join(traceback.format_list(theirs)).rstrip()
-            log.error("%s was here (most recent call last):\n%s", title, stack)
+        return self.evidence.report(self.scope, self._rank.guard.watchdog.soft)
 
     # What `CallWrapper` needs.
 
@@ -125,12 +96,9 @@ class Attempt:
         return self._store.view("user")
 
     def excuse(self, change: int) -> None:
-        pulse = self.scope.pulse
         with self._excusing:
-            before, pulse.excused = pulse.excused, max(0, pulse.excused + change)
-            if bool(before) != bool(pulse.excused):
-                self._rank.guard.watchdog.watch()
-                self._rank.session.say(m.Excuse(bool(pulse.excused)))
+            if self._rank.guard.watchdog.excuse(self.scope.pulse, change):
+                self._rank.session.say(m.Excuse(change > 0))
 
     synchronize = staticmethod(nccl.synchronize)
 
@@ -138,34 +106,26 @@ class Attempt:
 
     def announce(self, scope: Scope, frame: FrameType | None) -> None:
         self.stopped_at = self.stopped_at or time.monotonic()
+        self._rank.torch.reserve.release()
         if frame:
-            self._was_running = True
-            self._was_waiting = (
-                scope.pulse.covered or errors.is_waiting(frame) or nccl.device_is_busy()
-            )
-            frames = ((entry, entry.f_lineno) for entry in stack(frame))
-            self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
-        with contextlib.suppress(InternalError):
-            if scope.ctrl_c:
-                self._rank.session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
-            elif scope.stalled:
-                self._rank.session.say(m.Fault())
+            self.evidence.observe(frame, scope.pulse.covered)
+        if scope.ctrl_c:
+            self._rank.session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
+        elif scope.stalled:
+            self._rank.session.say(m.Fault())
 
     def abort(self) -> None:
         for hook in flatten([self._rank.setup.hooks["abort"], AbortTorchDistributed()]):
             try:
                 hook(self.state)
             except BaseException:
-                log.exception(
-                    "inprocess: an abort hook failed on %s; the restart goes on.", self._me
-                )
+                me = self._rank.meeting.me
+                log.exception("inprocess: an abort hook failed on %s; the restart goes on.", me)
 
     def break_waits(self, devices: bool = True) -> None:
         self._rank.torch.break_waits(devices)
 
-    @property
-    def _me(self) -> m.Peer:
-        return self._rank.meeting.me
+    waits_for_device = staticmethod(nccl.device_is_busy)
 
     def _run(self, function: Function, on_entry: Callable[[], Restart | None]) -> None:
         rank, scope, state = self._rank, self.scope, self.state
@@ -219,21 +179,14 @@ class Attempt:
         return isinstance(error, Exception) or errors.is_checkpoint_error(error) or self.scope.begun
 
     def _failed(self, error: BaseException) -> None:
-        scope, chain = self.scope, self._history(error)
-        late = scope.begun and not any(link is scope.handling for link in chain)
         self.stopped_at = self.stopped_at or time.monotonic()
-        self.error = error
-        self.reading = _blame.read(error, self._rank.guard.interrupter.ambient, late)
-        if not scope.stopping:
+        self.evidence.caught(error, self.scope)
+        if not self.scope.stopping:
             self._rank.session.say(m.Fault())
 
     def _collect(self) -> None:
-        _blame.release_frames(self.error, self._rank.guard.interrupter.ambient)
+        self.evidence.release_frames()
         self._rank.collector.collect()
-
-
-def _is_ours(file: str) -> bool:
-    return file.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def raise_unhealthy(error: Exception) -> NoReturn:

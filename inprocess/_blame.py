@@ -1,23 +1,21 @@
 """Reads from the way an attempt ended on this rank whether this rank was at fault."""
 
 import hashlib
+import logging
+import os
 import re
 import traceback
+from types import FrameType
 from typing import Literal
 
-import attrs
-
 from inprocess import _text
-from inprocess._torch import errors
-from inprocess._watchdog.interrupt import RankShouldRestart, history
+from inprocess._membership import messages as m
+from inprocess._torch import errors, nccl
+from inprocess._watchdog.guard import Scope
+from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
 
-
-@attrs.frozen
-class Reading:
-    kind: Literal["none", "raised", "late", "broken"] = "none"
-    error: BaseException | None = None
-    waiting: bool = False
-    """The first thing to go wrong here was that a collective or a store call broke."""
+_log = logging.getLogger("inprocess")
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def is_echo(error: BaseException) -> bool:
@@ -25,20 +23,93 @@ def is_echo(error: BaseException) -> bool:
     return isinstance(error, RankShouldRestart) or errors.is_broken_wait(error)
 
 
-def read(error: BaseException | None, ambient: BaseException | None, late: bool) -> Reading:
-    """Frameworks convert exceptions and `finally` blocks add their own, so the oldest decides."""
-    chain = history(error, ambient)
-    if not chain or isinstance(chain[0], RankShouldRestart):
-        return Reading()
-    if is_echo(chain[0]):
-        return Reading("broken", chain[0], waiting=True)
-    echoes = [index for index, link in enumerate(chain) if is_echo(link)]
-    if echoes:
-        return Reading("late", chain[echoes[0] - 1])
-    return Reading("late" if late else "raised", chain[-1])
+class Evidence:
+    """`ambient` is the exception that the wrapper's caller was handling, which is no evidence."""
+
+    def __init__(self, attempt: int, me: m.Peer, ambient: BaseException | None) -> None:
+        self.kind: m.Ending = "none"
+        self.error: BaseException | None = None
+        """The exception that says most about this rank's part."""
+        self._attempt, self._me, self._ambient = attempt, me, ambient
+        self._caught: BaseException | None = None
+        self._doing: Literal["nothing", "work", "waiting", "returned"] = "nothing"
+        self._where: list[traceback.FrameSummary] = []
+        self._explained = False
+
+    def observe(self, frame: FrameType, covered: bool) -> None:
+        """Notes where user code stood when it was told to stop."""
+        if covered or errors.is_waiting(frame) or nccl.device_is_busy():
+            self._doing = "waiting"
+        elif self._doing == "nothing":
+            self._doing = "work"
+        frames = ((entry, entry.f_lineno) for entry in stack(frame))
+        self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
+
+    def returned(self) -> None:
+        self._doing = "returned"
+
+    def caught(self, error: BaseException, scope: Scope) -> None:
+        """Frameworks convert exceptions and `finally` blocks add their own: the oldest decides."""
+        self._caught, chain = error, history(error, self._ambient) or [error]
+        first = next((index for index, link in enumerate(chain) if is_echo(link)), None)
+        if first is None:
+            late = scope.begun and not any(link is scope.handling for link in chain)
+            self.kind, self.error = "late" if late else "raised", error
+            return
+        echo, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
+        if broke:
+            self._doing = "waiting"
+        if first > 0:
+            self.kind, self.error = "late", chain[first - 1]
+        elif broke:
+            self.kind, self.error = "timed out" if errors.is_timeout(echo) else "broken", echo
+
+    def report(self, scope: Scope, soft_timeout: float) -> m.Report:
+        suspect: m.Suspicion = "returned" if self._doing == "returned" else "no"
+        if self._doing == "work":
+            suspect = "idle" if scope.idle >= soft_timeout / 2 else "busy"
+        text, signature = "", ""
+        if self.error is not None:
+            text, signature = _text.exception(self.error), _signature(self.error)
+        step = scope.pulse.step
+        return m.Report(self._attempt, self.kind, text, signature, scope.stalled, suspect, step)
+
+    def explain(self, hung: bool = False) -> None:
+        """Logs the traceback, once. For the rank that caused the restart."""
+        if self._explained:
+            return
+        self._explained, title = True, f"inprocess: attempt {self._attempt}: {self._me}"
+        if self.error is not None and not hung:
+            frames = self.error.__traceback__
+            while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+                frames = frames.tb_next
+            _log.error("%s raised:", title, exc_info=(type(self.error), self.error, frames))
+        elif theirs := [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]:
+            lines = "".join(traceback.format_list(theirs)).rstrip()
+            _log.error("%s was here (most recent call last):\n%s", title, lines)
+
+    def release_frames(self) -> None:
+        """A traceback keeps every local alive, the model among them. It still prints after this."""
+        pending, seen = [self._caught], {id(self._ambient)}
+        while pending:
+            if (link := pending.pop()) is not None and id(link) not in seen:
+                seen.add(id(link))
+                traceback.clear_frames(link.__traceback__)
+                pending += [link.__cause__, link.__context__]
+                pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+    def forget(self) -> bool:
+        """Even without their locals, frames hold closures. Returns whether there were any."""
+        held = self._caught is not None
+        self._caught = self.error = None
+        return held
 
 
-def signature(error: BaseException) -> str:
+def _is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
+def _signature(error: BaseException) -> str:
     """Equal for the same type, line and message."""
     frames = list(traceback.walk_tb(error.__traceback__))
     place = [(frame.f_code.co_filename, line) for frame, line in frames[-1:]]
@@ -48,17 +119,3 @@ def signature(error: BaseException) -> str:
     elif errors.is_broken_wait(error):
         message = re.sub(r"\d+", "", message)  # Ports differ from one attempt to the next.
     return hashlib.sha256(ascii((type(error), place, message)).encode()).hexdigest()[:16]
-
-
-def release_frames(error: BaseException | None, ambient: BaseException | None) -> None:
-    """A traceback keeps every local alive, the model among them. It still prints after this."""
-    pending, seen = [error], {id(None), id(ambient)}
-    while pending:
-        if id(link := pending.pop()) not in seen and link is not None:
-            seen.add(id(link))
-            traceback.clear_frames(link.__traceback__)
-            pending += [link.__cause__, link.__context__, *_members(link)]
-
-
-def _members(error: BaseException) -> tuple[BaseException, ...]:
-    return error.exceptions if isinstance(error, BaseExceptionGroup) else ()

@@ -58,7 +58,6 @@ class _Job:
             if os.getpid() == pid:
                 self._depart(error)
             raise
-        tell_launcher(self._state.initial_rank, "completed")
         self._rank.disconnect()
         self._rank.run_hooks("completion", self._state)
         if attempt.exit:
@@ -75,6 +74,7 @@ class _Job:
             report = self._recover(attempt)
         if self._attempt is None:
             raise InternalError("The job was reported complete before it began.")
+        tell_launcher(self._state.initial_rank, "completed")
         self._attempt.end(aborted=False)
         return self._attempt
 
@@ -86,7 +86,7 @@ class _Job:
             return None
         chain = rank.setup.rules.chain
         keys = rank.call_alone("rank_assignment", functools.partial(chain.keys, self._state))
-        answered, hosting = member.plan, False
+        answered = member.plan
         self._session.say(m.Arrive(report, keys))
         while True:
             news = self._session.wait(functools.partial(_news, answered))
@@ -98,12 +98,10 @@ class _Job:
                 self._obey_verdict()
                 return None
             answered = news
-            if not hosting:
-                hosting = True
-                rank.close_server()
-                ports = rank.setup.config.port_range
-                rank.server = Server(addresses.listen(rank.meeting.me.address, ports))
-            self._session.say(m.Ready(news.serial, rank.server.port if rank.server else 0))
+            rank.close_server()  # Some may have started on the last plan, and left keys in it.
+            ports = rank.setup.config.port_range
+            rank.server = Server(addresses.listen(rank.meeting.me.address, ports))
+            self._session.say(m.Ready(news.serial, rank.server.port))
 
     def _begin(self, plan: m.Plan, start: m.Start) -> Attempt:
         before, active = self._state, plan.rank < plan.active_world_size
@@ -131,7 +129,7 @@ class _Job:
             return time.monotonic()
         if plan.blamed:
             self._faults += 1
-            self._attempt.explain()
+            self._attempt.evidence.explain(hung=bool(plan.cause and plan.cause.kind == "hang"))
         self._state = attrs.evolve(self._state, fn_exception=None)
         self._attempt.let_go()
         return self._attempt.stopped_at
@@ -151,14 +149,13 @@ class _Job:
         # The coordinator's finding comes with the next roster; this much is sure already.
         sure = not (member.stop and member.stop.loss)
         raised = sure and report.kind == "raised"
-        hung = sure and report.kind == "stalled" and report.suspect == "idle"
+        hung = sure and report.stalled and report.suspect == "idle"
         if raised:
-            attempt.explain()
-        own = raised or (sure and report.kind == "late" and attempt.scope.stalled)
+            attempt.evidence.explain()
         self._state = attrs.evolve(
             self._state,
-            fn_exception=attempt.reading.error if own else None,
-            fault_count=self._faults + (own or hung),
+            fn_exception=attempt.evidence.error if raised else None,
+            fault_count=self._faults + (raised or hung),
         )
         self._rank.run_hooks("finalize", self._state)
         try:
@@ -175,14 +172,13 @@ class _Job:
         if isinstance(verdict, m.End):
             attempt = self._attempt
             if attempt and verdict.signature and attempt.report().signature == verdict.signature:
-                raise attempt.reading.error or InternalError(verdict.text)
+                raise attempt.evidence.error or InternalError(verdict.text)
             kind = {"abort": RestartAbort, "error": RestartError, "timeout": TimeoutError}
             raise kind[verdict.kind](f"The job ends: {verdict.text}")
 
     def _depart(self, error: BaseException) -> None:
         rank, attempt = self._rank, self._attempt
-        with contextlib.suppress(InternalError):
-            self._say_farewell(error)
+        self._say_farewell(error)
         if attempt:
             attempt.end(aborted=True)
         if self._session.member.verdict:

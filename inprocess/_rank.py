@@ -111,6 +111,7 @@ class Rank:
             self._session = None
             self.guard.watchdog.fence(math.inf)
             session.close()
+            self.guard.watchdog.fence(math.inf)  # The link thread may have just set it again.
             self.meeting.remember(session.member)
 
     def changed(self, member: Member) -> None:
@@ -153,7 +154,7 @@ class Rank:
 
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []
-        return [*links, *([self.server.fd] if self.server else [])]
+        return [*links, self.guard.watchdog.ring, *([self.server.fd] if self.server else [])]
 
 
 @attrs.frozen
@@ -176,6 +177,9 @@ class _HookRemedy:
 
     def abort(self) -> None:
         self.torch.break_waits()
+
+    def waits_for_device(self) -> bool:
+        return False
 
     def break_waits(self, devices: bool = True) -> None:
         self.torch.break_waits(devices)

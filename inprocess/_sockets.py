@@ -66,3 +66,19 @@ def disown(fds: Iterable[int]) -> None:
         with contextlib.suppress(OSError):
             os.dup2(null, fd, inheritable=False)
     os.close(null)
+
+
+class Reserve:
+    """Descriptors set aside, so that an abort works after a function has used up all the others."""
+
+    def __init__(self) -> None:
+        self._fds: list[int] = []
+
+    def fill(self) -> None:
+        with contextlib.suppress(OSError):
+            while len(self._fds) < 4:
+                self._fds.append(os.open(os.devnull, os.O_RDONLY))
+
+    def release(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())

@@ -30,9 +30,11 @@ class AbortTorchDistributed(Abort):
         self.torch_fr_trace_path = torch_fr_trace_path
 
     def __call__(self, state: State) -> State:
-        from inprocess._torch import recorder, runtime
+        from inprocess._torch import runtime
 
         if self.torch_fr_trace_path:
+            from inprocess._torch import recorder
+
             recorder.save(Path(self.torch_fr_trace_path), state.iteration, state.rank)
         runtime.break_waits()
         return state

@@ -90,15 +90,15 @@ class _Atomic:
             self._attempt.synchronize()
         scope.atomics[thread] = depth + 1
         if scope.stopping and not depth:
-            del scope.atomics[thread]
+            scope.atomics.pop(thread, None)
             raise RankShouldRestart
 
     def __exit__(self, *exception: object) -> None:
         atomics, thread = self._attempt.scope.atomics, get_ident()
-        if atomics[thread] == 1:
-            del atomics[thread]
+        if (depth := atomics.get(thread, 0)) > 1:
+            atomics[thread] = depth - 1
         else:
-            atomics[thread] -= 1
+            atomics.pop(thread, None)
 
 
 class _Excused:

@@ -46,18 +46,19 @@ class Inquiry:
             return "loss", lost
         if raised := self._of_kind("raised"):
             return "exception", raised
-        stalled = self._of_kind("stalled")
+        stalled = any(r.stalled or r.kind == "timed out" for r in self.reports.values())
         if stalled and (suspects := self._suspects("idle")):
             return "hang", suspects
         if late := self._of_kind("late"):
             return "exception", late
-        if stalled:
-            return "hang", self._suspects("busy")
+        if stalled and (suspects := self._suspects("busy") or self._suspects("returned")):
+            return "hang", suspects
         if self.losses:
             return "loss", list(self.losses)
-        if self.first in self._of_kind("broken"):
+        waiters = self._of_kind("broken") + self._of_kind("timed out")
+        if self.first in waiters and not self.reports[self.first].stalled:
             return "exception", [self.first]
-        return "loss", []
+        return "hang" if stalled else "loss", []
 
     def _of_kind(self, kind: str) -> list[int]:
         return [rank for rank, report in self.reports.items() if report.kind == kind]
@@ -71,7 +72,8 @@ class Inquiry:
         report = self.reports[rank]
         if kind == "exception":
             return f"raised {report.text}"
-        return "hung" if report.suspect == "idle" else "kept the others waiting"
+        deeds = {"idle": "hung", "returned": "returned while others were waiting for it"}
+        return deeds.get(report.suspect, "kept the others waiting")
 
 
 class Streaks:
@@ -83,13 +85,15 @@ class Streaks:
     def after(self, cause: m.Cause, reports: Mapping[int, m.Report]) -> "Streaks":
         steps = [report.step for report in reports.values() if report.step is not None]
         best = max([*steps, *([] if self._step is None else [self._step])], default=None)
-        if cause.kind != "exception":
+        if cause.kind == "loss":
             return Streaks({}, best)
         before = self._counts if best == self._step else {}
+        own = "raised", "late"
         signatures = [
             report.signature
             for rank, report in reports.items()
-            if rank in cause.culprits or report.kind in ("raised", "late")
+            if report.kind == "timed out"
+            or (cause.kind == "exception" and (rank in cause.culprits or report.kind in own))
         ]
         return Streaks({key: before.get(key, 0) + 1 for key in signatures}, best)
 

@@ -79,9 +79,9 @@ class Links:
         if link in self._links:
             self._forget(self._links[link])
 
-    def quiet_for(self, link: int | None) -> float:
+    def quiet_for(self, link: int | None, even_if_ended: bool = False) -> float:
         lifeline = self._links[link].lifeline if link in self._links else None
-        return lifeline.quiet_for() if lifeline else math.inf
+        return lifeline.quiet_for(even_if_ended) if lifeline else math.inf
 
     def wake(self) -> None:
         os.eventfd_write(self._bell, 1)

@@ -150,7 +150,12 @@ def _make_room(world_size: int, stack: contextlib.ExitStack) -> None:
     limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := min(4 * world_size + 768, hard if hard >= 0 else math.inf)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (int(wanted), hard))
-        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        stack.callback(_restore_limit, limits)
+
+
+def _restore_limit(limits: tuple[int, int]) -> None:
+    with contextlib.suppress(ValueError):  # The function has lowered the hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def _introduce(rank: int, address: str, port: int) -> m.Peer:

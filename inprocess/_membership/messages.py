@@ -16,6 +16,12 @@ VERSION = 1
 Break = Literal["closed", "reset", "silent"]
 """How a link ended. Only `closed` proves that the other end is gone: a firewall can reset."""
 
+Ending = Literal["none", "raised", "late", "broken", "timed out"]
+"""`late`: it raised when the attempt was already ending. The last two are of a collective."""
+
+Suspicion = Literal["no", "idle", "busy", "returned"]
+"""What an active rank was doing, if it was not waiting in a collective."""
+
 
 class Record(Struct, frozen=True, omit_defaults=True):
     pass
@@ -53,12 +59,11 @@ class Report(Record, frozen=True):
     """How an attempt ended on one rank."""
 
     attempt: int = -1
-    kind: Literal["none", "raised", "late", "broken", "stalled"] = "none"
-    """`late`: raised when the attempt was already ending. `broken`: a collective failed."""
+    kind: Ending = "none"
     text: str = ""
     signature: str = ""
-    suspect: Literal["no", "busy", "idle"] = "no"
-    """Whether it was in the function but not in a collective, and if so, how it was doing."""
+    stalled: bool = False
+    suspect: Suspicion = "no"
     step: int | None = None
 
 

@@ -114,6 +114,8 @@ class Session:
         with self._lock:
             if self._closing:
                 return
+            if self.behind:  # The kernel kept the lease up meanwhile, and knows until when.
+                self.member.renew(time.monotonic() - self.links.quiet_for(self.member.link, True))
             for link, what in self.links.events(ready, time.monotonic()):
                 if what is None:
                     node.opened(link, time.monotonic())

@@ -45,11 +45,11 @@ class Wire:
         ):
             self._sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
-    def quiet_for(self) -> float:
+    def quiet_for(self, even_if_ended: bool) -> float:
         """Seconds since the other end's kernel last acknowledged anything."""
         info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         state, milliseconds = _TCP_INFO.unpack(info)
-        return float(milliseconds) / 1000 if state == _ESTABLISHED else math.inf
+        return float(milliseconds) / 1000 if state == _ESTABLISHED or even_if_ended else math.inf
 
     def write(self, data: bytes = b"") -> None:
         """Sends what it can; the rest goes when this is called again."""

@@ -31,6 +31,11 @@ def is_broken_wait(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_BROKEN.search(_text.message_of(error)))
 
 
+def is_timeout(error: BaseException) -> bool:
+    """Of a broken wait: whether it ran into a timeout of its own, rather than lost its peer."""
+    return bool(re.search("Timed out|wait timeout|barrier_timeout", _text.message_of(error)))
+
+
 def is_checkpoint_error(error: BaseException) -> bool:
     """`CheckpointException` is a `BaseException`, yet means no more than an ordinary one."""
     return type(error).__module__ == "torch.distributed.checkpoint.api"

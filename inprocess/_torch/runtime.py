@@ -19,6 +19,7 @@ import wrapt
 from torch.distributed import distributed_c10d as c10d
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from inprocess import _sockets
 from inprocess._torch import nccl, resets, stores
 from inprocess._torch.gloo import Gloo
 from inprocess._torch.quiet import Quiet
@@ -56,6 +57,7 @@ class Runtime:
         self._closing_workers: dict[int, list[BaseProcess]] = {}
         self._aborting = False
         self.quiet = Quiet()
+        self.reserve = _sockets.Reserve()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -69,6 +71,7 @@ class Runtime:
                 patch(dist.Store, method, functools.partial(self._wait_on_store, method))
             patch(_data_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
             patch(_MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down_workers)
+            stack.callback(self.reserve.release)
             _current = self
             try:
                 yield
@@ -86,7 +89,8 @@ class Runtime:
             self._user_thread = None
 
     def begin(self, store: stores.AttemptStore) -> None:
-        self._store = store
+        self._store, self._aborting = store, False
+        self.reserve.fill()
 
     def break_waits(self, devices: bool = True) -> bool:
         """Returns whether Gloo had nothing left to break."""
@@ -189,7 +193,7 @@ class Runtime:
             given["is_master"] = False  # It read MASTER_PORT, where the attempt's store listens.
         elif given.get("is_master"):
             self._vacate(given.get("port", 0))
-        stores.construct(wrapped, given)
+        stores.construct(wrapped, given, lambda: self._aborting)
 
     def _wait_on_store(self, method: str, wrapped: Any, store: Any, args: Any, kwargs: Any) -> Any:
         native = isinstance(
@@ -197,7 +201,7 @@ class Runtime:
         )
         mine = self._user_thread == threading.get_ident() and (args or kwargs)
         if native and mine and not (self._store and self._store.serves(store)):
-            stores.await_keys(method, store, args, kwargs)
+            stores.await_keys(method, store, args, kwargs, lambda: self._aborting)
         return wrapped(*args, **kwargs)
 
     def _shut_down_workers(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:

@@ -19,6 +19,8 @@ _DEFAULT_TIMEOUT = timedelta(seconds=300)
 _DIAL_TIMEOUT = timedelta(seconds=1)
 _FOR_EVER = 365 * 86400.0
 
+Test = Callable[[], bool]
+
 
 class Server:
     def __init__(self, listener: socket.socket) -> None:
@@ -70,14 +72,15 @@ class AttemptStore:
         began = time.monotonic()
         try:
             store.wait(["open"], timedelta(seconds=timeout or _FOR_EVER))
+            return
         except dist.DistStoreError:
             if timeout is None or time.monotonic() - began < timeout:
                 raise
-            late = [rank for rank in range(self.world_size) if not store.check([str(rank)])]
-            raise dist.DistStoreError(
-                f"{_text.ranks(late)} did not get through initialize and health_check "
-                f"within barrier_timeout ({timeout:g} s)"
-            ) from None
+        late = [rank for rank in range(self.world_size) if not store.check([str(rank)])]
+        raise dist.DistStoreError(
+            f"{_text.ranks(late)} did not get through initialize and health_check "
+            f"within barrier_timeout ({timeout:g} s)"
+        )
 
     def break_waits(self) -> None:
         """Goes by the server's address, so that it reaches clones and others' clients too."""
@@ -97,25 +100,27 @@ class AttemptStore:
         return _sockets.peer(fd) == self.endpoint
 
 
-def poll(ready: Callable[[], bool], timeout: timedelta, what: str) -> None:
+def poll(ready: Test, timeout: timedelta, what: str, aborting: Test) -> None:
     """A wait on the user's store, in slices. Shutting its socket down would ruin the store."""
     began, limit = time.monotonic(), timeout.total_seconds() or _FOR_EVER
     while not ready():
+        if aborting():
+            raise dist.DistStoreError(f"inprocess: the attempt has ended, {what}")
         if (waited := time.monotonic() - began) >= limit:
             raise dist.DistStoreError(f"wait timeout after {limit * 1000:.0f}ms, {what}")
         time.sleep(min(0.0005 + waited / 10, 0.1))
 
 
-def await_keys(method: str, store: Any, args: Any, kwargs: Any) -> None:
+def await_keys(method: str, store: Any, args: Any, kwargs: Any, aborting: Test) -> None:
     """Returns once `store.<method>(*args, **kwargs)` would not block."""
     given = [*args, *kwargs.values()]
     keys, rest = given[0], given[1:]
     if method == "queue_pop":
         if all(rest):
-            poll(lambda: store.queue_len(keys) > 0, store.timeout, f"queue: {keys}")
+            poll(lambda: store.queue_len(keys) > 0, store.timeout, f"queue: {keys}", aborting)
         return
     keys = [keys] if method == "get" else keys
-    poll(lambda: store.check(keys), rest[0] if rest else store.timeout, f"keys: {keys}")
+    poll(lambda: store.check(keys), rest[0] if rest else store.timeout, f"keys: {keys}", aborting)
 
 
 def arguments(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -124,12 +129,12 @@ def arguments(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip([*names.split(), "master_listen_fd", "use_libuv"], args, strict=False)) | kwargs
 
 
-def construct(init: Callable[..., None], given: dict[str, Any]) -> None:
+def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) -> None:
     """`TCPStore(...)` of the user's, which waits for its server or for its workers."""
     host, port = given.get("host_name", ""), given.get("port", 0)
     if port and not given.get("is_master"):
         timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
-        poll(lambda: addresses.answers(host, port, 1), timeout, what)
+        poll(lambda: addresses.answers(host, port, 1), timeout, what, aborting)
     before = {fd for fd in _sockets.descriptors("socket:") if _dials(port, fd)}
     try:
         call_within(functools.partial(init, **given), None, "TCPStore()")

@@ -1,6 +1,7 @@
 """Runs user code under the watchdog, and gets the thread back when that code must stop."""
 
 import contextlib
+import logging
 import math
 import os
 import queue
@@ -20,10 +21,11 @@ _LONGEST_CLEAN_UP = 60.0
 
 
 class Remedy(Protocol):
-    """What stopping a scope takes. All run on the abort thread, and all but `break_waits` once."""
+    """What stopping a scope takes. All run on the abort thread."""
 
     def announce(self, scope: "Scope", frame: FrameType | None) -> None: ...
     def abort(self) -> None: ...
+    def waits_for_device(self) -> bool: ...
     def break_waits(self, devices: bool = True) -> None: ...
 
 
@@ -89,19 +91,34 @@ class Scope:
         try:
             self.idle, self.handling = self._guard.watchdog.idle(), interrupter.exception()
             self._remedy.announce(self, None if self._outside.is_set() else interrupter.frame())
-            self._await_atomics()
+            self._await_atomics(interrupter)
             self._unwind(interrupter)
         finally:
             interrupter.demand = None
             self._done.set()
 
-    def _await_atomics(self) -> None:
-        """`stopping` is set before this looks, and a block registers before it reads that."""
-        while self.atomics:
-            if self.stalled or self.ctrl_c:
-                # These waits fail loudly. An aborted device would hand the block garbage instead.
-                self._remedy.break_waits(devices=False)
+    def _await_atomics(self, interrupter: Interrupter) -> None:
+        """`stopping` is set before this looks, and a block registers before it reads that.
+
+        An import is waited for too: it cannot be interrupted, and its progress should count.
+        """
+        watchdog = self._guard.watchdog
+        patience = min(watchdog.soft, _LONGEST_CLEAN_UP)
+        deadline = time.monotonic() + patience
+        while self.atomics or interrupter.importing():
+            if self._outside.is_set():  # A suspended generator may have left a block open.
+                self.atomics.pop(interrupter.thread, None)
+            if self.stalled or self.ctrl_c or time.monotonic() > deadline:
+                # These waits fail loudly. An aborted device would hand the block garbage, so that
+                # is left until nothing but the kill remains, and the block is then unwound.
+                self._break_waits(devices=False)
+                if watchdog.blocked() > patience and self._remedy.waits_for_device():
+                    self.atomics.pop(interrupter.thread, None)
             time.sleep(0.005)
+
+    def _break_waits(self, devices: bool) -> None:
+        with contextlib.suppress(Exception):  # `abort` logs the same error, and logs it once.
+            self._remedy.break_waits(devices)
 
     def _unwind(self, interrupter: Interrupter) -> None:
         left = self._guard.watchdog.freeze()
@@ -117,7 +134,7 @@ class Scope:
         while not self._outside.is_set():
             interrupter.send()
             if not self._outside.wait(pause):
-                self._remedy.break_waits()
+                self._break_waits(devices=True)
             pause = min(2 * pause, 0.05)
 
 
@@ -150,7 +167,10 @@ class Guard:
 
     def _serve(self) -> None:
         while scope := self.orders.get():
-            scope.carry_out()
+            try:
+                scope.carry_out()
+            except Exception:
+                logging.getLogger("inprocess").exception("inprocess: an abort failed.")
 
     def _stall(self) -> None:
         if self._scope:

@@ -31,6 +31,8 @@ T = TypeVar("T")
 _SIGNAL: Any = signal.SIGRTMIN + 8
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN = tuple(os.path.join(_PACKAGE, part) for part in ("_watchdog", "_membership", "call.py"))
+_POLLING = os.path.join(_PACKAGE, "_torch", "stores.py")
+_IMPORTING = "<frozen importlib"
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
 
@@ -72,8 +74,8 @@ class Interrupter:
         """What the caller of the wrapper was already handling."""
         self.answered = False
         self._catch_up = catch_up
-        self._thread, self._pid = threading.get_ident(), os.getpid()
-        self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self._thread), 0
+        self.thread, self._pid = threading.get_ident(), os.getpid()
+        self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
         self._inside = self._handling = False
         self._sending = threading.Lock()
 
@@ -112,21 +114,25 @@ class Interrupter:
         return self._cpu_time != before
 
     def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._thread)
+        return sys._current_frames().get(self.thread)
+
+    def importing(self) -> bool:
+        files = (entry.f_code.co_filename for entry in stack(self.frame()))
+        return self._inside and any(file.startswith(_IMPORTING) for file in files)
 
     def exception(self) -> BaseException | None:
         """What the thread is handling now."""
-        error: Any = sys._current_exceptions().get(self._thread)
+        error: Any = sys._current_exceptions().get(self.thread)
         error = error[1] if isinstance(error, tuple) else error  # A tuple before Python 3.12.
         return None if error is self.ambient else error
 
     def send(self) -> None:
         if self.on_main:
-            signal.pthread_kill(self._thread, _SIGNAL)
+            signal.pthread_kill(self.thread, _SIGNAL)
             return
         with self._sending:
             if self._may_raise(self.frame(), self.exception()):
-                thread, error = ctypes.c_ulong(self._thread), ctypes.py_object(RankShouldRestart)
+                thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(RankShouldRestart)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
     def _leave(self) -> None:
@@ -134,7 +140,8 @@ class Interrupter:
             self._inside = False
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
-        self.answered = True
+        # Our own wait on the user's store runs bytecode, but is no more progress than torch's.
+        self.answered |= not any(entry.f_code.co_filename == _POLLING for entry in stack(frame))
         if self._handling or os.getpid() != self._pid or not self._inside or _is_own(frame):
             return
         self._handling = True
@@ -180,7 +187,7 @@ def _is_safe(frame: FrameType | None) -> bool:
     return not _is_own(frame) and not any(
         code.co_name == "__del__"
         or code.co_filename == logging.__file__
-        or code.co_filename.startswith("<frozen importlib")
+        or code.co_filename.startswith(_IMPORTING)
         for code in (entry.f_code for entry in stack(frame))
     )
 

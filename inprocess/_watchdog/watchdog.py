@@ -53,12 +53,15 @@ class Watchdog:
         self._frozen: float | None = None
         self._ctrl_c_at = math.inf
         self._held = self._closing = False
+        self.ring = -1
+        """Where Python writes the numbers of signals. A forked child must let go of it."""
         self._timers: list[tuple[Timer, float]] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             bell, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self.ring = ring
             stack.callback(os.close, bell)
             stack.callback(os.close, ring)
             stack.enter_context(self._interrupter.installed(ring))
@@ -85,8 +88,19 @@ class Watchdog:
     def hold(self, held: bool) -> None:
         """Another rank is excused, so this one may be waiting for it."""
         if held != self._held:
-            self._held = held
-            self.watch()
+            with self._lock:
+                self._held, self._since = held, time.monotonic()
+                self._push(self._since)
+
+    def excuse(self, pulse: Pulse, change: int) -> bool:
+        """Returns whether that suspended the timeouts or brought them back."""
+        with self._lock:
+            before, pulse.excused = pulse.excused, max(0, pulse.excused + change)
+            if changed := bool(before) != bool(pulse.excused):
+                self._since = time.monotonic()
+                self._frozen = None if self._frozen is None else self._since
+                self._push(self._since)
+            return changed
 
     def freeze(self) -> float:
         """From now on nothing counts as progress. Returns the time left until the kill."""
@@ -103,6 +117,11 @@ class Watchdog:
     def idle(self) -> float:
         now = time.monotonic()
         return now - self._progress(now)
+
+    def blocked(self) -> float:
+        """Seconds without a bytecode, whatever excuses it."""
+        running = self._asked is None or self._interrupter.answered
+        return 0.0 if running else time.monotonic() - (self._asked or 0.0)
 
     def _make_timers(self, stack: contextlib.ExitStack) -> None:
         first, grace = self._config.rank_termination_signal, self._config.termination_grace_time

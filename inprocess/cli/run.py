@@ -56,7 +56,7 @@ class _Ranks:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         self._codes: dict[int, int] = {}
         self._ended_by: int | None = None
-        self._kill_at = math.inf
+        self._kill_at = self._sweep_at = math.inf
 
     def start(self, command: list[str], nproc: int) -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -77,14 +77,19 @@ class _Ranks:
     def supervise(self) -> None:
         while self._running:
             info = signal.sigtimedwait(
-                self._signals, min(max(self._kill_at - time.monotonic(), 0), 60)
+                self._signals,
+                min(max(min(self._kill_at, self._sweep_at) - time.monotonic(), 0), 60),
             )
             if info and info.si_signo != signal.SIGCHLD:
                 self._pass_on(info.si_signo)
             self._reap()
-            if time.monotonic() >= self._kill_at:
+            if (now := time.monotonic()) >= self._kill_at:
                 self._kill_at = math.inf
                 self._signal(signal.SIGKILL)
+            if now >= self._sweep_at:
+                self._sweep_at = math.inf
+                if self._only_outcasts_run():
+                    self._signal(signal.SIGKILL)
 
     def exit_code(self) -> int:
         """Ranks that the job went on without do not count. All that finished it must exit 0."""
@@ -129,9 +134,12 @@ class _Ranks:
         if process.returncode < 0 and not self._ended_by:
             why = signal.strsignal(-process.returncode)
             click.echo(f"inprocess run: rank {rank} (pid {process.pid}) ended: {why}.", err=True)
+        if self._only_outcasts_run():
+            self._sweep_at = time.monotonic() + _GRACE
+
+    def _only_outcasts_run(self) -> bool:
         finishers = self._finishers()
-        if finishers and finishers <= self._codes.keys():  # Any that still run were left out.
-            self._kill_at = min(self._kill_at, time.monotonic() + 5)
+        return bool(finishers and finishers <= self._codes.keys())
 
 
 def _environment(nproc: int) -> dict[str, str]:

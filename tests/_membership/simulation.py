@@ -130,7 +130,7 @@ class Process:
             self.world.note(self, "loses", end.other.process.rank, what)
             del self.ends[end.number]
             if end.number == self.node.member.link:
-                self.node.member.renew(min(end.contact, self.node.awake))
+                self.node.member.renew(end.contact)
             self.node.lost(end.number, what, now)
         else:
             self.node.received(end.number, what, now)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
 import threading
@@ -141,3 +142,17 @@ def test_dtensor_and_compiled_code_follow_a_changed_rank(run):
 
     job = run(train, rank_assignment=MaxActiveWorldSize(2))
     assert job.returned == {1: [[0, 1], 0], 2: [[2, 3], 1]}
+
+
+def test_function_that_used_up_its_descriptors_restarts(run):
+    def train(me, call):
+        me.up(call)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        files = []
+        while (me.rank, call.iteration) == (1, 0):
+            files.append(open(os.devnull))  # noqa: SIM115
+        dist.barrier()
+
+    job = run(train, size=2)
+    assert job.completed([0, 1])
+    assert "Too many open files" in job.last["description"]

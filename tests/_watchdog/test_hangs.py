@@ -1,20 +1,29 @@
 """Ranks that stop making progress, and ranks that only look as if they had."""
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 
 from inprocess.rank_assignment import MaxActiveWorldSize
-from tests.harness import SHORT, freeze, hold_gil, throw, usual
+from tests.harness import SHORT, die, freeze, hold_gil, throw, usual
 
 
 def sleep():
     time.sleep(3600)
+
+
+def sleep_in_c(seconds):
+    """With the GIL released, where no signal reaches it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    ctypes.CDLL(None).sleep(seconds)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def spin(seconds=3600):
@@ -99,6 +108,82 @@ def test_disabled_hang_protection_also_covers_those_who_wait(run, wait, who):
 
     job = run(train, size=2, heartbeat_timeout=1, barrier_timeout=3, **SHORT)
     assert job.completed([0, 1], restarts=0)
+
+
+def test_rank_that_outlasts_hard_timeout_in_the_block_survives_another_ranks_fault(run):
+    def train(me, call):
+        me.up(call)
+        if (me.rank, call.iteration) == (0, 0):
+            with call.disable_hang_protection():
+                me.strike(call, throw)
+                sleep_in_c(5)
+        me.strike(call, throw)
+        dist.barrier()
+
+    assert run(train, size=2, **SHORT).completed([0, 1])
+
+
+def test_coordinator_dies_near_the_end_of_a_long_hold_of_the_gil(jobs):
+    def train(me, call):
+        me.up(call)
+        if call.iteration == 0:
+            with call.disable_hang_protection():
+                hold_gil(12) if me.rank else (time.sleep(11.5), die())
+        dist.barrier()
+
+    job = jobs.wrap(train, heartbeat_timeout=0.5, termination_grace_time=0.5).wait()
+    assert job.completed([1, 2])
+
+
+def test_wait_on_the_users_store_is_no_progress(run):
+    def train(me, call):
+        return call.last_restart.cause if call.iteration else dist.HashStore().get("never")
+
+    assert run(train, size=1, **SHORT).returned == {0: "hang"}
+
+
+def test_hang_in_an_except_block_is_not_blamed_on_what_it_handles(run):
+    def train(me, call):
+        me.up(call)
+        try:
+            next(iter([]))
+        except StopIteration:
+            me.strike(call, sleep)
+            dist.barrier()
+
+    job = run(train, **SHORT)
+    assert job.last["cause"] == ["hang", [1]]
+    assert "StopIteration" not in job.output()
+
+
+def test_collective_that_times_out_by_itself_blames_the_absent_rank(run):
+    def train(me, call):
+        me.up(call)
+        group = dist.new_group(timeout=timedelta(seconds=1 + 60 * call.iteration))
+        me.strike(call, sleep)
+        dist.barrier(group)
+
+    assert run(train).last["cause"] == ["hang", [1]]
+
+
+def test_rank_that_returns_too_early_is_named(run):
+    def train(me, call):
+        me.up(call)
+        if (me.rank, call.iteration) != (1, 0):
+            dist.barrier()
+
+    job = run(train, **SHORT)
+    assert job.last["cause"] == ["hang", [1]]
+    assert "returned while others were waiting" in job.last["description"]
+
+
+def test_rank_that_spins_in_initialize_is_named(run):
+    def initialize(state):
+        spin(3600 * ((state.rank, state.iteration) == (1, 0)))
+
+    job = run(lambda me, call: me.up(call), initialize=initialize, barrier_timeout=2)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["hang", [1]]
 
 
 def test_protection_is_back_after_the_block(run):

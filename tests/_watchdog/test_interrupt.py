@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import multiprocessing
+import os
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -13,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from inprocess.monitor_thread import RankShouldRestart
-from tests.harness import throw
+from tests.harness import SHORT, die, throw
 
 NEVER_KILL = {"soft_timeout": None, "hard_timeout": None}
 
@@ -160,3 +163,58 @@ def test_collective_that_hangs_in_an_atomic_block_fails_instead_of_killing(run):
                 dist.recv(torch.zeros(1), 1 - me.rank)
 
     assert run(train, size=2, soft_timeout=1, hard_timeout=30).completed([0, 1])
+
+
+@pytest.mark.parametrize("store", ["ours", "theirs"])
+def test_excused_atomic_block_that_waits_for_a_dead_rank_is_freed(run, store):
+    def train(me, call):
+        me.up(call)
+        me.strike(call, die)
+        if call.iteration == 0:
+            with call.disable_hang_protection(), call.atomic():
+                (call.store if store == "ours" else dist.HashStore()).get("never")
+
+    assert run(train, size=2, **SHORT).completed([0])
+
+
+def test_generator_suspended_in_an_atomic_block_holds_nothing_up(run):
+    def train(me, call):
+        def batches():
+            with call.atomic():
+                yield
+
+        if call.iteration == 0:
+            next(suspended := batches())
+            raise ValueError(suspended)
+
+    assert run(train, size=1, **SHORT).returned == {0: None}
+
+
+def test_import_that_makes_progress_may_outlast_hard_timeout(run, tmp_path):
+    (tmp_path / "long_module.py").write_text("import time\nfor _ in range(50): time.sleep(0.1)\n")
+
+    def does(me, call):
+        sys.path.append(str(tmp_path))
+        blocking(me)
+        importlib.import_module("long_module")
+
+    assert run(while_rank_0(does), size=2, **SHORT).completed([0, 1])
+
+
+def test_sigint_for_a_forked_child_is_not_ctrl_c(run):
+    def child(me):
+        with contextlib.suppress(KeyboardInterrupt):
+            me.log("forked")
+            time.sleep(3600)
+        time.sleep(2.5)
+
+    def train(me, call):
+        process = multiprocessing.get_context("fork").Process(target=child, args=[me])
+        process.start()
+        threading.Timer(
+            0.1, lambda: os.kill(me.await_event("forked")["pid"], signal.SIGINT)
+        ).start()
+        process.join()
+        return call.iteration
+
+    assert run(train, size=1).returned == {0: 0}
