@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo soak
+.PHONY: test demo soak docs
 
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/python -m tests.test_docs
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

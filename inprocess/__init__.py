@@ -8,6 +8,7 @@ from inprocess import (
     completion,
     exception,
     finalize,
+    groups,
     health_check,
     initialize,
     monitor_thread,
@@ -17,6 +18,7 @@ from inprocess import (
 from inprocess.call import CallWrapper
 from inprocess.compose import Compose
 from inprocess.config import FaultToleranceConfig
+from inprocess.rank_assignment._layout import Layout
 from inprocess.state import FrozenState, Mode, Restart, State
 from inprocess.wrapper import Wrapper
 
@@ -25,6 +27,7 @@ __all__ = [
     "Compose",
     "FaultToleranceConfig",
     "FrozenState",
+    "Layout",
     "Mode",
     "Restart",
     "State",
@@ -33,6 +36,7 @@ __all__ = [
     "completion",
     "exception",
     "finalize",
+    "groups",
     "health_check",
     "initialize",
     "monitor_thread",

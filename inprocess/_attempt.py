@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from inprocess import _blame, _text
 from inprocess._membership import messages as m
 from inprocess._rank import Rank, log
 from inprocess._torch import errors, nccl
+from inprocess._torch.stateless import GroupMaker
 from inprocess._torch.stores import AttemptStore
 from inprocess._watchdog.guard import Scope
 from inprocess._watchdog.interrupt import history
@@ -40,6 +41,7 @@ class Attempt:
             start.address, start.port, state.active_rank, plan.active_world_size
         )
         self._ended = self._unhealthy = False
+        self._groups: GroupMaker | None = None
         self._excusing = threading.Lock()
         rank.torch.begin(self._store)
         rank.environment.set(
@@ -79,6 +81,7 @@ class Attempt:
         self.excuse(-self.scope.pulse.excused)
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
         self._store.close()
+        self._groups = None
 
     def let_go(self) -> None:
         """Drops the exception and the result, which were kept in case this was the last attempt."""
@@ -94,6 +97,14 @@ class Attempt:
 
     def store(self) -> dist.Store:
         return self._store.view("user")
+
+    def group(self, ranks: Iterable[int], backend: str | None) -> dist.ProcessGroup | None:
+        torch, store = self._rank.torch, self._store
+        if self._groups is None:
+            view = store.view("groups")
+            self._groups = GroupMaker(view, self.state.rank, store.world_size, torch.track)
+        with torch.quiet.during("group"):
+            return self._groups.make(ranks, backend)
 
     def excuse(self, change: int) -> None:
         with self._excusing:

@@ -19,6 +19,7 @@ from inprocess._torch import resets
 from inprocess._torch.stores import Server
 from inprocess.exception import InternalError, RestartAbort, RestartError, TimeoutError
 from inprocess.rank_assignment import RankDiscarded
+from inprocess.rank_assignment._chain import Keys
 from inprocess.state import Mode, Restart, State
 
 _QUIT_PATIENCE = 5.0
@@ -47,6 +48,7 @@ class _Job:
         )
         self._attempt: Attempt | None = None
         self._faults = 0
+        self._keys: Keys = ()
         if launch.world_size == 1 and not os.environ.get("LOCAL_RANK"):
             rank.environment.set({"LOCAL_RANK": 0})
 
@@ -85,9 +87,10 @@ class _Job:
             self._obey_verdict()
             return None
         chain = rank.setup.rules.chain
-        keys = rank.call_alone("rank_assignment", functools.partial(chain.keys, self._state))
+        ask = functools.partial(chain.keys, self._state, self._keys)
+        self._keys = rank.call_alone("rank_assignment", ask)
         answered = member.plan
-        self._session.say(m.Arrive(report, keys))
+        self._session.say(m.Arrive(report, self._keys))
         while True:
             news = self._session.wait(functools.partial(_news, answered))
             if isinstance(news, m.Start) and member.plan:

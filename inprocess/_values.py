@@ -73,6 +73,12 @@ def flag(value: object) -> bool:
     raise ValueError("is not a switch. Write '1', 'true' or 'on', or '0', 'false' or 'off'.")
 
 
+def count(value: object) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", word := _word(value)):
+        raise ValueError("is not a whole number of 1 or more.")
+    return int(word)
+
+
 def fatal_signal(value: object) -> signal.Signals:
     word = _word(int(value) if isinstance(value, signal.Signals) else value).upper()
     for known in signal.Signals:

@@ -1,26 +1,29 @@
 """What the wrapped function can ask of the wrapper."""
 
 import operator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, get_args
 
-from inprocess._watchdog.guard import Scope
+from inprocess._watchdog.guard import Gate
 from inprocess._watchdog.interrupt import RankShouldRestart
-from inprocess._watchdog.watchdog import Pulse
+from inprocess.groups import StatelessGroups
+from inprocess.rank_assignment._layout import Axis, Layout
 from inprocess.state import Restart, State
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch.distributed import ProcessGroup, Store
 
 __all__ = ["CallWrapper"]
 
 
 class _Attempt(Protocol):
-    scope: Scope
-
+    @property
+    def scope(self) -> Gate: ...
     def store(self) -> "Store": ...
+    def group(self, ranks: Iterable[int], backend: str | None) -> "ProcessGroup | None": ...
     def excuse(self, change: int) -> None: ...
     def synchronize(self) -> None: ...
 
@@ -31,12 +34,9 @@ class CallWrapper:
     Each attempt gets a new one. Only the wrapper makes them.
     """
 
-    def __init__(
-        self, state: State, last_restart: Restart | None = None, attempt: _Attempt | None = None
-    ) -> None:
+    def __init__(self, state: State, last_restart: Restart | None, attempt: _Attempt) -> None:
         self._state, self._last_restart, self._attempt = state, last_restart, attempt
-        self._pulse = attempt.scope.pulse if attempt else Pulse()
-        self._store: Store | None = None
+        self._pulse = attempt.scope.pulse
 
     @property
     def iteration(self) -> int:
@@ -55,11 +55,7 @@ class CallWrapper:
     @property
     def store(self) -> "Store":
         """A store that the attempt's ranks share, empty at its start."""
-        if self._store is None:
-            from torch.distributed import HashStore
-
-            self._store = self._attempt.store() if self._attempt else HashStore()
-        return self._store
+        return self._attempt.store()
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
@@ -69,11 +65,30 @@ class CallWrapper:
 
     def atomic(self) -> AbstractContextManager[None]:
         """Holds a restart off until the block ends. Once one is under way, entry raises."""
-        return _Atomic(self._attempt) if self._attempt else nullcontext()
+        return _Atomic(self._attempt)
 
     def disable_hang_protection(self) -> AbstractContextManager[None]:
         """Suspends both timeouts for the block, here and on the ranks that may wait for it."""
-        return _Excused(self._attempt) if self._attempt else nullcontext()
+        return _Excused(self._attempt)
+
+    def stateless_group(
+        self, ranks: Iterable[int], *, backend: str | None = None
+    ) -> "ProcessGroup | None":
+        """A group of `ranks`, in that order, that needs no default group.
+
+        Its members must all call this; any other rank gets `None`. `backend` is "gloo" or "nccl",
+        by default NCCL where there is a GPU.
+        """
+        return self._attempt.group(ranks, backend)
+
+    def stateless_groups(self, layout: Layout, *, backend: str | None = None) -> StatelessGroups:
+        """This rank's DP, PP, CP and TP groups. Every active rank must call this."""
+        rank, size = self._state.rank, self._state.active_world_size or 0
+        groups: dict[str, Any] = {
+            axis: self.stateless_group(layout.group(axis, rank, size), backend=backend)
+            for axis in get_args(Axis)
+        }
+        return StatelessGroups(**groups, coordinates=layout.coordinates(rank))
 
 
 # Classes, not generators: no interrupt lands in this file, but one could in contextlib.

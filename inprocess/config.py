@@ -76,6 +76,30 @@ class FaultToleranceConfig:
         "The ports to listen on, as `29600-29700`: allow one for each rank of a host, "
         "and three more. Unset, any free ones.",
     )
+    node_name: str | None = _option(
+        None, values.optional(values.text), "Stands in for the host name, in policies and messages."
+    )
+    min_nodes: int | None = _option(
+        None, values.optional(values.count), "Selects `HotSpares`, with this many nodes active."
+    )
+    segment: int | None = _option(
+        None, values.optional(values.count), "For `HotSpares`: nodes that must share a domain."
+    )
+    rack_id_prefix: str | None = _option(
+        None,
+        values.optional(values.text),
+        "For `HotSpares`: what comes before the rack number in a host name. Unset, `nvl72`.",
+    )
+    rack_id_from_node_name: bool | None = _option(
+        None,
+        values.optional(values.flag),
+        "For `HotSpares`: forces or forbids the host name as the source of a node's domain.",
+    )
+    prefer_healthy_racks: bool | None = _option(
+        None,
+        values.optional(values.flag),
+        "For `HotSpares`: takes domains with fewer failed nodes first. Unset, on.",
+    )
     monitor_thread_interval: float | None = _unused(values.delay, "faults arrive as events")
     monitor_process_interval: float | None = _unused(values.delay, "there is no monitor process")
     heartbeat_interval: float | None = _unused(values.delay, "the kernel probes once a second")

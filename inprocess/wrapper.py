@@ -17,8 +17,8 @@ from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
 from inprocess.exception import RestartError
 from inprocess.initialize import RetryController
+from inprocess.rank_assignment import _hot_spares
 from inprocess.rank_assignment._chain import Chain
-from inprocess.state import Mode, State
 
 __all__ = ["Wrapper"]
 
@@ -65,11 +65,10 @@ class Wrapper:
             "completion": flatten(completion),
             "terminate": flatten(terminate),
         }
-        limited = any(isinstance(hook, RetryController) for hook in self._hooks["initialize"])
-        self._rules = Rules(Chain(flatten(rank_assignment)), end_on_same_exception=not limited)
+        self._policies = flatten(rank_assignment)
         self._store_factory, self._store_kwargs = store_factory, dict(store_kwargs or {})
         self._options = (attrs.asdict(config, recurse=False) if config else {}) | options
-        FaultToleranceConfig(**self._options | from_environment(os.environ)[0])
+        self._rules(FaultToleranceConfig(**self._options | from_environment(os.environ)[0]))
 
     @overload
     def __call__(self, fn: Callable[Concatenate[_Unrelated, P], R]) -> Callable[..., R]: ...
@@ -96,14 +95,17 @@ class Wrapper:
         function = _binding.bind(fn, args, kwargs)
         config = self._configure()
         if not config.enabled:
-            return function(CallWrapper(_state_from_environment()))
+            from inprocess._plain import PlainAttempt
+
+            plain = PlainAttempt(Launch.read(os.environ))
+            return function(CallWrapper(plain.state, None, plain))
         from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
 
         setup = _rank.Setup(
             config=config,
             launch=Launch.read(os.environ),
             hooks=self._hooks,
-            rules=self._rules,
+            rules=self._rules(config),
             store_factory=self._store_factory,
             store_kwargs=self._store_kwargs,
         )
@@ -117,6 +119,11 @@ class Wrapper:
         finally:
             del _calls[pid]
 
+    def _rules(self, config: FaultToleranceConfig) -> Rules:
+        limited = any(isinstance(hook, RetryController) for hook in self._hooks["initialize"])
+        policies = _hot_spares.configure(self._policies, config)
+        return Rules(Chain(policies), end_on_same_exception=not limited)
+
     def _configure(self) -> FaultToleranceConfig:
         overrides, warnings = from_environment(os.environ)
         config = FaultToleranceConfig(**self._options | overrides)
@@ -128,16 +135,3 @@ class Wrapper:
                 shown = ", ".join(f"{name}={os.environ[name]!r}" for name in names)
                 _log.warning("inprocess: the environment overrides the code: %s.", shown)
         return config
-
-
-def _state_from_environment() -> State:
-    launch = Launch.read(os.environ)
-    return State(
-        rank=launch.rank,
-        world_size=launch.world_size,
-        initial_rank=launch.rank,
-        initial_world_size=launch.world_size,
-        active_rank=launch.rank,
-        active_world_size=launch.world_size,
-        mode=Mode.ACTIVE,
-    )

@@ -195,14 +195,14 @@ class Coordinator:
                 text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
                 self.office.end("abort", f"{text}: {cause.text}", now, signature=bug)
                 return
-        if self._seat(cause, now):
+        if self._seat(cause, culprits, now):
             self._attempt = ended + 1
             self._announce(cause, culprits, now)
 
-    def _seat(self, cause: m.Cause | None, now: float) -> bool:
+    def _seat(self, cause: m.Cause | None, culprits: set[int], now: float) -> bool:
         """Returns whether the roster stands. Discarded ranks must be gone before it does."""
         try:
-            roster = self._seating.propose(self._rules.chain)
+            roster = self._seating.propose(self._rules.chain, culprits)
         except (RestartAbort, RestartError) as error:
             text = _text.one_line(str(error), 2000) + (f", after {cause.text}" if cause else "")
             self.office.end("error" if isinstance(error, RestartError) else "abort", text, now)

@@ -69,7 +69,8 @@ class Meeting:
         address = past.me.address if past else self._address(config, store_kwargs)
         prefer = past.me.port if past else 0
         self.listener = stack.enter_context(self._listen(address, config, store_kwargs, prefer))
-        self.me = _introduce(launch.rank, address, self.listener.getsockname()[1])
+        host = config.node_name or socket.gethostname()
+        self.me = _introduce(launch.rank, host, address, self.listener.getsockname()[1])
         if past and past.contacts:
             self._job, self._calls, self.contacts = past.job, past.calls + 1, past.contacts
         else:
@@ -158,10 +159,10 @@ def _restore_limit(limits: tuple[int, int]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def _introduce(rank: int, address: str, port: int) -> m.Peer:
+def _introduce(rank: int, host: str, address: str, port: int) -> m.Peer:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     machine = hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {address}".encode())
-    host = _text.one_line(socket.gethostname(), 255)
+    host = _text.one_line(host, 255)
     return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid())
 
 

@@ -53,6 +53,10 @@ class View(Record, frozen=True):
     active: int = 0
     keys: dict[int, Keys] = {}
     lost: dict[int, Loss] = {}
+    last_ranks: dict[int, int] = {}
+    """Of the spares that were once active."""
+    former_hosts: dict[int, str] = {}
+    """Of the ranks that earlier rosters lost."""
 
 
 class Report(Record, frozen=True):

@@ -16,26 +16,41 @@ class Seating:
     peers: dict[int, m.Peer]
     keys: dict[int, Keys]
     lost: dict[int, m.Loss]
+    last_ranks: dict[int, int]
+    former_hosts: dict[int, str]
 
     @classmethod
     def of(cls, view: m.View) -> "Seating":
         order = [peer.rank for peer in view.peers]
         peers = {peer.rank: peer for peer in view.peers}
-        return cls(order, set(order[: view.active]), peers, dict(view.keys), dict(view.lost))
+        seats = view.last_ranks | {rank: seat for seat, rank in enumerate(order[: view.active])}
+        active, former = set(order[: view.active]), dict(view.former_hosts)
+        return cls(order, active, peers, dict(view.keys), dict(view.lost), seats, former)
 
     def view(self) -> m.View:
-        order = [rank for rank in self.order if rank in self.peers]
-        keys = {rank: self.keys[rank] for rank in order if any(self.keys.get(rank, ()))}
-        peers = tuple(self.peers[rank] for rank in order)
-        return m.View(peers, len(self.active), keys, dict(self.lost))
+        keys = {rank: keys for rank, keys in self.keys.items() if any(keys)}
+        peers = tuple(self.peers[rank] for rank in self.order)
+        spares = self.order[len(self.active) :]
+        seats = {rank: self.last_ranks[rank] for rank in spares if rank in self.last_ranks}
+        return m.View(
+            peers, len(self.active), keys, dict(self.lost), seats, dict(self.former_hosts)
+        )
 
-    def propose(self, chain: Chain) -> Roster:
-        hosts = {rank: self.peers[rank].host for rank in self.order}
-        roster = Roster(self.order, lost=self.lost, was_active=self.active, hosts=hosts)
+    def propose(self, chain: Chain, culprits: Set[int]) -> Roster:
+        roster = Roster(
+            self.order,
+            lost=self.lost,
+            previous=self.order[: len(self.active)],
+            last_ranks=dict(self.last_ranks),
+            culprits=culprits,
+            hosts=self.former_hosts | {rank: self.peers[rank].host for rank in self.order},
+        )
         return chain.assign(roster, self.keys)
 
     def adopt(self, roster: Roster) -> None:
         active = roster.active
+        self.former_hosts |= {rank: self.peers[rank].host for rank in self.lost}
+        self.last_ranks |= {rank: seat for seat, rank in enumerate(active)}
         self.order = [*active, *(rank for rank in roster.healthy if rank in roster.spares)]
         self.active, self.lost = set(active), {}
 

@@ -37,6 +37,11 @@ def break_waits() -> None:
         _current.break_waits()
 
 
+def _shut_down(groups: list[dist.ProcessGroup]) -> None:
+    for group in reversed(groups):
+        group.shutdown()
+
+
 class Runtime:
     def __init__(self, vacate: Callable[[int], None]) -> None:
         if dist.is_initialized():
@@ -51,6 +56,7 @@ class Runtime:
         self._store: stores.AttemptStore | None = None
         self._kept: list[Any] = []
         self._groups: list[dist.ProcessGroup] = []
+        self._stateless: list[dist.ProcessGroup] = []
         self._aborted: set[dist.ProcessGroup] = set()
         self._reapers: list[threading.Thread] = []
         self._excepthook = sys.excepthook
@@ -92,6 +98,10 @@ class Runtime:
         self._store, self._aborting = store, False
         self.reserve.fill()
 
+    def track(self, group: dist.ProcessGroup) -> None:
+        """Aborts and frees with the attempt a group that torch's registry does not hold."""
+        self._stateless.append(group)
+
     def break_waits(self, devices: bool = True) -> bool:
         """Returns whether Gloo had nothing left to break."""
         self._aborting = True
@@ -101,7 +111,9 @@ class Runtime:
         if store := self._store:
             store.break_waits()
         quiet = self._gloo.break_waits()
-        if devices and (groups := {*self._groups, *list(c10d._world.pg_map)} - self._aborted):
+        if devices and (
+            groups := {*self._groups, *self._stateless, *list(c10d._world.pg_map)} - self._aborted
+        ):
             self._aborted |= groups
             nccl.abort(filter(None, map(nccl.backend_of, groups)))
         return quiet
@@ -111,8 +123,10 @@ class Runtime:
         deadline = time.monotonic() + _LONGEST_QUIESCE
         while aborted and not self.break_waits() and time.monotonic() < deadline:
             time.sleep(0.0005)
-        remains = [*self._groups, *c10d._world.pg_map, *self._kept]
-        self._groups, self._kept, self._aborted, self._store = [], [], set(), None
+        _shut_down(self._stateless)
+        remains = [*self._groups, *self._stateless, *c10d._world.pg_map, *self._kept]
+        self._groups, self._stateless, self._kept = [], [], []
+        self._aborted, self._store = set(), None
         resets.forget_groups()
         resets.clear_dtensor_caches()
         if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":

@@ -29,12 +29,21 @@ class Remedy(Protocol):
     def break_waits(self, devices: bool = True) -> None: ...
 
 
-class Scope:
+class Gate:
+    """The part of a scope that user code touches."""
+
+    def __init__(self) -> None:
+        self.pulse = Pulse()
+        self.stopping = False
+        self.atomics: dict[int, int] = {}
+        """How many atomic blocks each thread has open."""
+
+
+class Scope(Gate):
     """An attempt or a hook: user code that is stopped as one."""
 
     def __init__(self, guard: "Guard", remedy: Remedy) -> None:
-        self.pulse = Pulse()
-        self.stopping = False
+        super().__init__()
         self.begun = False
         """The abort is under way: no atomic block is open, and none will be."""
         self.stalled = self.ctrl_c = False
@@ -42,7 +51,6 @@ class Scope:
         """For how long it had made no progress when it was told to stop."""
         self.handling: BaseException | None = None
         """What it was already handling by then."""
-        self.atomics: dict[int, int] = {}
         self._guard, self._remedy = guard, remedy
         self._outside, self._done = threading.Event(), threading.Event()
         self._outside.set()

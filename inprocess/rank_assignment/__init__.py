@@ -8,16 +8,22 @@ from inprocess.rank_assignment._basic import (
     MaxActiveWorldSize,
     ShiftRanks,
 )
+from inprocess.rank_assignment._hot_spares import HotSpares
 from inprocess.rank_assignment._roster import RankAssignment, RankDiscarded, Roster
+from inprocess.rank_assignment._tree import Layer, LayerFlag, Tree
 
 __all__ = [
     "ActivateAllRanks",
     "ActiveWorldSizeDivisibleBy",
     "FillGaps",
     "FilterCountGroupedByKey",
+    "HotSpares",
+    "Layer",
+    "LayerFlag",
     "MaxActiveWorldSize",
     "RankAssignment",
     "RankDiscarded",
     "Roster",
     "ShiftRanks",
+    "Tree",
 ]

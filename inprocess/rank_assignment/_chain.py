@@ -21,10 +21,12 @@ _LONGEST_KEYS = 4096
 class Chain:
     policies: tuple[Step, ...] = ()
 
-    def keys(self, state: State) -> Keys:
+    def keys(self, state: State, before: Keys = ()) -> Keys:
         keys = tuple(
-            tuple(map(str, policy.keys(state))) if isinstance(policy, RankAssignment) else ()
-            for policy in self.policies
+            before[index]
+            if before and getattr(policy, "keys_are_fixed", False)
+            else _keys(policy, state)
+            for index, policy in enumerate(self.policies)
         )
         if sum(len(key) for part in keys for key in part) > _LONGEST_KEYS:
             raise ValueError(f"A rank's policy keys may total {_LONGEST_KEYS} characters at most.")
@@ -48,6 +50,10 @@ class Chain:
             names = _text.one_line(", ".join(map(repr, self.policies)))
             raise RestartAbort(f"none of the {healthy} healthy ranks can be active under {names}")
         return roster
+
+
+def _keys(policy: Step, state: State) -> tuple[str, ...]:
+    return tuple(map(str, policy.keys(state))) if isinstance(policy, RankAssignment) else ()
 
 
 def _problem(before: Roster, after: object) -> str | None:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import ClassVar, Self
 
 import attrs
 
@@ -33,9 +33,14 @@ class Roster:
     order: tuple[int, ...] = attrs.field(converter=_sequence)
     lost: frozenset[int] = attrs.field(default=frozenset(), converter=_set, kw_only=True)
     spares: frozenset[int] = attrs.field(default=frozenset(), converter=_set, kw_only=True)
-    was_active: frozenset[int] = attrs.field(default=frozenset(), converter=_set, kw_only=True)
-    """Who was active in the last attempt, the lost included. Empty before the first."""
+    previous: tuple[int, ...] = attrs.field(default=(), converter=_sequence, kw_only=True)
+    """The last attempt's active processes in rank order, lost or not. Empty before the first."""
+    last_ranks: Mapping[int, int] = attrs.field(factory=dict, kw_only=True)
+    """The rank that each process had when it was last active."""
+    culprits: frozenset[int] = attrs.field(default=frozenset(), converter=_set, kw_only=True)
+    """Who ended the last attempt."""
     hosts: Mapping[int, str] = attrs.field(factory=dict, kw_only=True)
+    """Of every process that has been in the job."""
     keys: Mapping[int, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
     """What this policy's `keys()` last returned on each process."""
 
@@ -59,9 +64,18 @@ class Roster:
         """Sets the order. It must hold every healthy process once."""
         return attrs.evolve(self, order=order)
 
+    def seat(self, active: Iterable[int]) -> Self:
+        """Makes `active` the active ranks, in that order, and every other healthy one a spare."""
+        chosen = dict.fromkeys(active)
+        rest = [who for who in self.healthy if who not in chosen]
+        return attrs.evolve(self, order=(*chosen, *rest), spares=rest)
+
 
 class RankAssignment(abc.ABC):
     """A pure function from a roster to a roster. It runs on whichever rank coordinates."""
+
+    keys_are_fixed: ClassVar[bool] = False
+    """Whether `keys()` is asked before the first attempt only."""
 
     def keys(self, state: State) -> tuple[str, ...]:
         """Runs on each rank before each attempt; the answers arrive in `Roster.keys`."""

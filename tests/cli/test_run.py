@@ -140,3 +140,12 @@ def test_demo_learns_through_three_faults(launch):
     assert re.findall(r"restart in .*\) (\w+)", output) == ["raised", "died", "hung"]
     first, *_, last = [pids.split(", ") for pids in re.findall(r"in pids \[(.*)\]", output)]
     assert last == first[1:]
+
+
+def test_serving_example_answers_every_request_and_loads_each_shard_once(launch):
+    script = (ROOT / "examples/serve_tp.py").read_text()
+    output, exit_code = finish(launch(script, "--faults", command=[*RUN, "--nproc", "4"]))
+    assert exit_code == 0, output
+    assert re.findall(r"Attempt \d runs on (\d)", output) == ["4", "2"]
+    assert sorted(re.findall(r"loads shard (\d)", output)) == ["0", "0", "1", "1"]
+    assert "all 24 answers match" in output

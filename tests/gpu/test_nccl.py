@@ -19,6 +19,7 @@ def train(call: inprocess.CallWrapper):
     assert torch.cuda.memory_allocated() < 1 << 26, "the last attempt's tensor is still held"
     dist.init_process_group("nccl", device_id=device if eager else None)
     group = dist.new_group()
+    stateless = call.stateless_groups(inprocess.Layout()).dp
     big = torch.zeros(1 << 26, device=device)
     for step in range(5):
         call.ping()
@@ -30,7 +31,7 @@ def train(call: inprocess.CallWrapper):
             time.sleep(3600 * (fault == "hang"))
             raise RuntimeError("injected")
         big.fill_(step + call.iteration)
-        dist.all_reduce(big, group=group if step % 2 else None)
+        dist.all_reduce(big, group=[None, group, stateless][(step + int(sys.argv[3])) % 3])
         with call.atomic():
             if big[-1].item() != (step + call.iteration) * dist.get_world_size():
                 print("GARBAGE", flush=True)
@@ -47,15 +48,15 @@ def gpus():
     return int(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
 
 
-@pytest.mark.parametrize("connect", ["lazy", "eager"])
+@pytest.mark.parametrize(("connect", "blocked_in"), [("lazy", "0"), ("eager", "1"), ("lazy", "2")])
 @pytest.mark.parametrize(
     ("ranks", "fault"), [(1, "raise"), (1, "hang"), (2, "raise"), (2, "hang"), (2, "kill")]
 )
-def test_restart(tmp_path, gpus, ranks, fault, connect):
+def test_restart(tmp_path, gpus, ranks, fault, connect, blocked_in):
     if gpus < ranks:
         pytest.skip(f"needs hardware: {ranks} CUDA GPU(s), and there are {gpus}")
     (script := tmp_path / "job.py").write_text(JOB)
     command = [sys.executable, "-m", "inprocess", "run", f"--nproc={ranks}", script, fault, connect]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    done = subprocess.run([*command, blocked_in], capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == ["SURVIVED"] * (ranks - (fault == "kill"))

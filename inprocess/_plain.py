@@ -1,0 +1,58 @@
+"""What stands behind the `CallWrapper` when the wrapper is disabled."""
+
+import itertools
+import os
+from collections.abc import Iterable
+
+import torch.distributed as dist
+
+from inprocess._launch import Launch
+from inprocess._torch.stateless import GroupMaker
+from inprocess._watchdog.guard import Gate
+from inprocess.state import Mode, State
+
+_calls = itertools.count()
+_stores: dict[tuple[int, Launch], dist.Store] = {}
+
+
+class PlainAttempt:
+    def __init__(self, launch: Launch) -> None:
+        self.scope = Gate()
+        self.state = State(
+            rank=launch.rank,
+            world_size=launch.world_size,
+            initial_rank=launch.rank,
+            initial_world_size=launch.world_size,
+            active_rank=launch.rank,
+            active_world_size=launch.world_size,
+            mode=Mode.ACTIVE,
+        )
+        self._launch, self._prefix = launch, f"inprocess/plain{next(_calls)}"
+        self._groups: GroupMaker | None = None
+
+    def store(self) -> dist.Store:
+        return dist.PrefixStore(f"{self._prefix}/user", self._connect())
+
+    def group(self, ranks: Iterable[int], backend: str | None) -> dist.ProcessGroup | None:
+        if self._groups is None:
+            store = dist.PrefixStore(f"{self._prefix}/groups", self._connect())
+            self._groups = GroupMaker(store, self.state.rank, self.state.world_size, lambda _: None)
+        return self._groups.make(ranks, backend)
+
+    def excuse(self, change: int) -> None:
+        """There is no watchdog."""
+
+    def synchronize(self) -> None:
+        """There is no abort."""
+
+    def _connect(self) -> dist.Store:
+        """Shares the server of `env://`. It is kept: with no barrier, others may still need it."""
+        launch = self._launch
+        if launch.world_size == 1 or launch.master is None:
+            return _stores.setdefault((os.getpid(), launch), dist.HashStore())
+        if (key := (os.getpid(), launch)) not in _stores:
+            hosts = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            _stores[key] = dist.TCPStore(
+                *launch.master, is_master=hosts, wait_for_workers=False, multi_tenant=True
+            )
+        return _stores[key]

@@ -1,0 +1,64 @@
+"""Process groups that torch's registry does not know of."""
+
+import hashlib
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+class GroupMaker:
+    """One rendezvous for each group, under a prefix that its members derive from their list."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, track: Callable[[dist.ProcessGroup], None]
+    ) -> None:
+        self._store, self._rank, self._size, self._track = store, rank, size, track
+        self._made: Counter[tuple[int, ...]] = Counter()
+
+    def make(self, ranks: Iterable[int], backend: str | None) -> dist.ProcessGroup | None:
+        members = tuple(map(operator.index, ranks))
+        if len(set(members)) < len(members) or not all(0 <= r < self._size for r in members):
+            raise ValueError(f"{list(members)} must be different ranks below {self._size}.")
+        backend = _choose(backend)
+        if self._rank not in members:
+            return None
+        self._made[members] += 1
+        name = f"stateless-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+        name += f"-{self._made[members]}"
+        store, rank = dist.PrefixStore(name, self._store), members.index(self._rank)
+        group: Any = dist.ProcessGroup(store, rank, len(members))
+        _attach(group, backend, store)
+        group._set_group_name(name)
+        self._track(group)
+        return group  # type: ignore[no-any-return]
+
+
+def _choose(backend: str | None) -> str:
+    backend = (backend or ("nccl" if torch.cuda.is_available() else "gloo")).lower()
+    if backend not in ("gloo", "nccl"):
+        raise ValueError(f"backend={backend!r} is not supported. Choose 'gloo' or 'nccl'.")
+    if backend == "nccl" and not dist.is_nccl_available():
+        raise ValueError("This build of torch has no NCCL. Choose backend='gloo'.")
+    return backend
+
+
+def _attach(group: Any, name: str, store: dist.Store) -> None:
+    backend: Any
+    if name == "gloo":
+        backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), _TIMEOUT)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _TIMEOUT
+        backend = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
+    kind = getattr(dist.ProcessGroup.BackendType, name.upper())
+    backend._set_sequence_number_for_group()
+    group._set_default_backend(kind)
+    for device in ("cpu", "cuda") if name == "gloo" else ("cuda",):
+        group._register_backend(torch.device(device), kind, backend)

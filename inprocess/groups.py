@@ -1,0 +1,55 @@
+"""Stateless process groups, and the calls on them that torch's own functions cannot make.
+
+Torch's registry does not know these groups, so its functions that take a global rank fail on them.
+Here `src` and `dst` are ranks within the group.
+"""
+
+from typing import TYPE_CHECKING
+
+import attrs
+
+from inprocess.rank_assignment._layout import Coordinates
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+__all__ = ["Coordinates", "StatelessGroups", "broadcast", "recv", "send"]
+
+
+@attrs.frozen(kw_only=True)
+class StatelessGroups:
+    """This rank's group along each axis of a `Layout`. They last until the attempt ends."""
+
+    dp: "ProcessGroup"
+    pp: "ProcessGroup"
+    cp: "ProcessGroup"
+    tp: "ProcessGroup"
+    coordinates: Coordinates
+
+
+def broadcast(tensor: "Tensor", src: int, group: "ProcessGroup") -> None:
+    _check(tensor, "src", src, group, may_be_self=True)
+    group.broadcast(tensor, src).wait()
+
+
+def send(tensor: "Tensor", dst: int, group: "ProcessGroup", tag: int = 0) -> None:
+    _check(tensor, "dst", dst, group)
+    group.send([tensor], dst, tag).wait()
+
+
+def recv(tensor: "Tensor", src: int, group: "ProcessGroup", tag: int = 0) -> None:
+    _check(tensor, "src", src, group)
+    group.recv([tensor], src, tag).wait()
+
+
+def _check(
+    tensor: "Tensor", name: str, peer: int, group: "ProcessGroup", may_be_self: bool = False
+) -> None:
+    """Gloo crashes on a bad peer, and broadcasts a strided tensor's memory as if it were dense."""
+    if not 0 <= peer < group.size():
+        raise ValueError(f"{name}={peer} is not a rank within this group of {group.size()}.")
+    if peer == group.rank() and not may_be_self:
+        raise ValueError(f"{name}={peer} is this rank itself.")
+    if not tensor.is_contiguous():
+        raise ValueError("The tensor must be contiguous.")

@@ -1,0 +1,36 @@
+"""Drives policies through a job's attempts as the coordinator does, with no processes."""
+
+import os
+from unittest import mock
+
+from inprocess import State
+from inprocess._membership import messages as m
+from inprocess._membership.seating import Seating
+from inprocess.compose import flatten
+from inprocess.rank_assignment._chain import Chain
+
+
+class Job:
+    def __init__(self, policy, hosts, environ=lambda rank: {}):
+        hosts = ["host"] * hosts if isinstance(hosts, int) else hosts
+        self.chain, self.hosts, size = Chain(flatten(policy)), hosts, len(hosts)
+        peers = tuple(m.Peer(rank, host, "", "", 0, 0) for rank, host in enumerate(hosts))
+        self.seating = Seating.of(m.View(peers))
+        for rank in range(size):
+            state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
+            with mock.patch.object(os, "environ", environ(rank)):
+                self.seating.keys[rank] = self.chain.keys(state)
+        self.lose()
+
+    def lose(self, *ranks, culprits=()):
+        """Each attempt is decided by a new coordinator, from what a successor is told."""
+        self.seating.lost |= dict.fromkeys(ranks, m.Loss("died"))
+        self.seating = Seating.of(self.seating.view())
+        while (
+            roster := self.seating.propose(self.chain, {*culprits})
+        ).lost - self.seating.lost.keys():
+            self.seating.lost |= dict.fromkeys(roster.lost, m.Loss("discarded"))
+        self.seating.adopt(roster)
+        self.active = list(roster.active)
+        self.spares = self.seating.order[len(self.active) :]
+        return self.active
