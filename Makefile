@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo soak docs
+.PHONY: test demo soak bench docs
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -14,6 +14,9 @@ demo: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python -m tests.benchmarks.restart
 
 docs: .venv/installed
 	$(BIN)/python -m tests.test_docs
