@@ -17,6 +17,7 @@ soak: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.restart
+	$(BIN)/python -m tests.benchmarks.sections
 
 docs: .venv/installed
 	$(BIN)/python -m tests.test_docs

@@ -12,12 +12,14 @@ from inprocess import (
     health_check,
     initialize,
     monitor_thread,
+    nested_restarter,
     rank_assignment,
     terminate,
+    timeouts,
 )
 from inprocess.call import CallWrapper
 from inprocess.compose import Compose
-from inprocess.config import FaultToleranceConfig
+from inprocess.config import FaultToleranceConfig, TimeoutDumpConfig
 from inprocess.rank_assignment._layout import Layout
 from inprocess.state import FrozenState, Mode, Restart, State
 from inprocess.wrapper import Wrapper
@@ -31,6 +33,7 @@ __all__ = [
     "Mode",
     "Restart",
     "State",
+    "TimeoutDumpConfig",
     "Wrapper",
     "abort",
     "completion",
@@ -40,9 +43,11 @@ __all__ = [
     "health_check",
     "initialize",
     "monitor_thread",
+    "nested_restarter",
     "rank_assignment",
     "store",
     "terminate",
+    "timeouts",
 ]
 
 if TYPE_CHECKING:

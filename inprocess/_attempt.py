@@ -1,6 +1,8 @@
 """One attempt on one rank: from its store to the function, and back out through the abort."""
 
 import functools
+import itertools
+import json
 import os
 import threading
 import time
@@ -8,12 +10,13 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
+import msgspec
 import torch.distributed as dist
 
-from inprocess import _blame, _text
+from inprocess import _blame, _stacks, _text
 from inprocess._membership import messages as m
 from inprocess._rank import Rank, log
-from inprocess._torch import errors, nccl
+from inprocess._torch import errors, nccl, stores
 from inprocess._torch.stateless import GroupMaker
 from inprocess._torch.stores import AttemptStore
 from inprocess._watchdog.guard import Scope
@@ -42,7 +45,10 @@ class Attempt:
         )
         self._ended = self._unhealthy = False
         self._groups: GroupMaker | None = None
-        self._excusing = threading.Lock()
+        self._declaring, self._declared = threading.Lock(), False
+        self._reductions, self._score = itertools.count(), plan.score
+        self._saved: tuple[int | None, int | None] = None, None
+        self.config, self.timeouts = rank.setup.config, rank.timeouts
         rank.torch.begin(self._store)
         rank.environment.set(
             {
@@ -81,7 +87,10 @@ class Attempt:
         self.excuse(-self.scope.pulse.excused)
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
         self._store.close()
-        self._groups = None
+        self._groups = self.timeouts._ranks = None
+        self._rank.reporter.attempt_ended(time.monotonic() - (self.stopped_at or time.monotonic()))
+        if aborted and self.state.rank == 0:
+            self._saved = self._saved[0], self._rank.reporter.saved_iteration()
 
     def let_go(self) -> None:
         """Drops the exception and the result, which were kept in case this was the last attempt."""
@@ -91,7 +100,10 @@ class Attempt:
             self._rank.collector.collect()
 
     def report(self) -> m.Report:
-        return self.evidence.report(self.scope, self._rank.guard.watchdog.soft)
+        pulse, from_file = self.scope.pulse, self.config.checkpoint_iteration_file
+        first, step = self._saved if from_file else (pulse.first_step, pulse.step)
+        report = self.evidence.report(self.scope)
+        return msgspec.structs.replace(report, first_step=first, step=step, score=self._score)
 
     # What `CallWrapper` needs.
 
@@ -106,10 +118,26 @@ class Attempt:
         with torch.quiet.during("group"):
             return self._groups.make(ranks, backend)
 
+    def reduce(self, value: str, combine: stores.Combine) -> str:
+        store = self._store.view(f"reduce{next(self._reductions)}")
+        return stores.reduce(store, self.state.rank, self._store.world_size, value, combine)
+
     def excuse(self, change: int) -> None:
-        with self._excusing:
-            if self._rank.guard.watchdog.excuse(self.scope.pulse, change):
-                self._rank.session.say(m.Excuse(change > 0))
+        if os.getpid() == self._rank.guard.pid:  # A forked worker has no watchdog or links.
+            self._rank.guard.watchdog.excuse(self.scope.pulse, change)
+            self.declare()
+
+    def limits_changed(self) -> None:
+        if os.getpid() == self._rank.guard.pid:
+            self._rank.guard.watchdog.refresh()
+            self.declare()
+
+    def declare(self) -> None:
+        """Tells the coordinator whether those who wait for this rank should be patient."""
+        with self._declaring:
+            if self._declared != (wanted := not self._ended and self._covers_peers()):
+                self._declared = wanted
+                self._rank.session.say(m.Excuse(wanted))
 
     synchronize = staticmethod(nccl.synchronize)
 
@@ -122,8 +150,8 @@ class Attempt:
             self.evidence.observe(frame, scope.pulse.covered)
         if scope.ctrl_c:
             self._rank.session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
-        elif scope.stalled:
-            self._rank.session.say(m.Fault())
+        else:
+            self._raise_alarm(scope)
 
     def abort(self) -> None:
         for hook in flatten([self._rank.setup.hooks["abort"], AbortTorchDistributed()]):
@@ -144,13 +172,48 @@ class Attempt:
         if active:
             self._await(functools.partial(self._store.connect, rank.server, timeout))
         restart = on_entry()
+        if state.rank == 0:
+            self._saved = rank.reporter.saved_iteration(missing=0), None
         rank.run_hooks("initialize", state, scope)
         self._check_health()
         if active:
-            self._await(functools.partial(self._store.barrier, timeout))
+            self._await(self._enter_together)
+            self.timeouts._ranks = self
             call = CallWrapper(state, restart, self)
+            scope.pulse.begin(self.timeouts)
             self.result = rank.call(scope, functools.partial(function, call))
             rank.call(scope, nccl.synchronize)
+
+    def _enter_together(self) -> None:
+        """A promoted spare takes over the timeouts that the others have learned or set."""
+        store, timeouts = self._store.view("timeouts"), self.timeouts
+        if timeouts._changed:
+            store.set("state", json.dumps(timeouts.state_dict()))
+        self._store.barrier(self.config.barrier_timeout)
+        if self.state.iteration and not timeouts._changed and store.check(["state"]):
+            timeouts.load_state_dict(json.loads(store.get("state")))
+
+    def _covers_peers(self) -> bool:
+        guard = self._rank.guard
+        if self.scope.pulse.excused or guard.watchdog.debugging:
+            return True
+        if not (limit := guard.watchdog.cover()) or guard.watchdog.is_long(limit):
+            return bool(limit)
+        frame = guard.interrupter.frame()  # Ranks that wait themselves would cover a hung one.
+        return not (frame and errors.is_waiting(frame)) and not nccl.device_is_busy()
+
+    def _raise_alarm(self, scope: Scope) -> None:
+        rank, dump = self._rank, self.config.timeout_dump
+        chosen = scope.stalled and bool(scope.limit and scope.limit.section in dump.sections)
+        if scope.stalled:
+            rank.session.say(m.Fault(dump=dump.enabled and chosen))
+        stop, me = rank.session.member.stop, rank.meeting.me
+        if dump.enabled and (chosen or (stop and stop.dump)) and self.state.active_rank is not None:
+            name = f"{rank.reporter.job}.{me.host}.attempt{self.state.iteration}.txt"
+            sharers = sum(mate.host == me.host for mate in rank.session.member.contacts.mates)
+            self.excuse(+1)
+            _stacks.dump(dump, name, str(me), max(sharers, 1))
+            self.excuse(-1)
 
     def _await(self, others: Callable[[], None]) -> None:
         self.scope.pulse.covered = True

@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import Literal
 
-from inprocess import _text
+from inprocess import _stacks, _text
 from inprocess._membership import messages as m
 from inprocess._torch import errors, nccl
 from inprocess._watchdog.guard import Scope
@@ -64,15 +64,19 @@ class Evidence:
         elif broke:
             self.kind, self.error = "timed out" if errors.is_timeout(echo) else "broken", echo
 
-    def report(self, scope: Scope, soft_timeout: float) -> m.Report:
+    def report(self, scope: Scope) -> m.Report:
         suspect: m.Suspicion = "returned" if self._doing == "returned" else "no"
         if self._doing == "work":
-            suspect = "idle" if scope.idle >= soft_timeout / 2 else "busy"
+            suspect = "idle" if scope.idle else "busy"
         text, signature = "", ""
         if self.error is not None:
             text, signature = _text.exception(self.error), _signature(self.error)
-        step = scope.pulse.step
-        return m.Report(self._attempt, self.kind, text, signature, scope.stalled, suspect, step)
+        own = scope.limit if scope.limit and scope.limit.name != "soft_timeout" else None
+        limit = _text.one_line(f"{own.name} ({own.seconds:.3g} s)") if own else ""
+        place = _stacks.place(self._where)
+        return m.Report(
+            self._attempt, self.kind, text, signature, scope.stalled, suspect, limit, place
+        )
 
     def explain(self, hung: bool = False) -> None:
         """Logs the traceback, once. For the rank that caused the restart."""

@@ -17,12 +17,18 @@ from inprocess._membership.member import Member
 from inprocess._rank import Rank, Setup, log
 from inprocess._torch import resets
 from inprocess._torch.stores import Server
-from inprocess.exception import InternalError, RestartAbort, RestartError, TimeoutError
+from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
 from inprocess.rank_assignment import RankDiscarded
 from inprocess.rank_assignment._chain import Keys
-from inprocess.state import Mode, Restart, State
+from inprocess.state import Mode, State
 
 _QUIT_PATIENCE = 5.0
+_ENDINGS = {
+    "abort": RestartAbort,
+    "stop": JobStopped,
+    "error": RestartError,
+    "timeout": TimeoutError,
+}
 
 
 def run(setup: Setup, function: Function) -> Any:
@@ -69,7 +75,8 @@ class _Job:
     def _run_attempts(self) -> Attempt:
         report = m.Report()
         while start := self._arrive(report):
-            on_entry = functools.partial(_note_restart, start[0], self._close_inquiry(start[0]))
+            stopped_at = self._close_inquiry(start[0])
+            on_entry = functools.partial(self._rank.reporter.attempt_began, start[0], stopped_at)
             attempt = self._begin(*start)
             if attempt.run(self._function, on_entry) and self._all_returned():
                 break
@@ -117,6 +124,8 @@ class _Job:
             iteration=plan.attempt,
             mode=Mode.ACTIVE if active else Mode.INACTIVE,
             fault_count=self._faults,
+            speaks=plan.rank == 0,
+            speaker_was_lost=plan.speaker_was_lost,
         )
         if plan.cause and (before.rank, before.active_world_size) != (
             plan.rank,
@@ -176,8 +185,13 @@ class _Job:
             attempt = self._attempt
             if attempt and verdict.signature and attempt.report().signature == verdict.signature:
                 raise attempt.evidence.error or InternalError(verdict.text)
-            kind = {"abort": RestartAbort, "error": RestartError, "timeout": TimeoutError}
-            raise kind[verdict.kind](f"The job ends: {verdict.text}")
+            if verdict.kind == "stop" and self._coordinates():  # Python prints no SystemExit.
+                log.error("inprocess: the job ends with code 93: %s.", verdict.text.rstrip("."))
+            raise _ENDINGS[verdict.kind](f"The job ends: {verdict.text}")
+
+    def _coordinates(self) -> bool:
+        leader = self._session.member.leader
+        return leader is not None and leader.rank == self._state.initial_rank
 
     def _depart(self, error: BaseException) -> None:
         rank, attempt = self._rank, self._attempt
@@ -187,7 +201,9 @@ class _Job:
         if self._session.member.verdict:
             rank.disconnect()
         try:
-            rank.run_hooks("terminate", attrs.evolve(self._state, mode=Mode.TERMINATED))
+            speaks = isinstance(self._session.member.verdict, m.End) and self._coordinates()
+            state = attrs.evolve(self._state, mode=Mode.TERMINATED, speaks=speaks)
+            rank.run_hooks("terminate", state)
         except Exception:
             log.exception("inprocess: a terminate hook failed on %s.", rank.meeting.me)
 
@@ -209,23 +225,3 @@ def _news(answered: m.Plan | None, member: Member) -> m.Message | None:
         return member.verdict or member.start
     must_host = member.plan and member.plan is not answered and member.plan.rank == 0
     return member.plan if must_host else None
-
-
-def _note_restart(plan: m.Plan, stopped_at: float) -> Restart | None:
-    if not (cause := plan.cause):
-        return None
-    restart = Restart(
-        iteration=cause.attempt,
-        cause=cause.kind,
-        culprits=cause.culprits,
-        description=cause.text,
-        duration=time.monotonic() - stopped_at,
-    )
-    if plan.rank == 0:
-        size = plan.active_world_size
-        log.warning(
-            "inprocess: attempt %d ended: %s. Attempt %d runs on %d rank%s%s (%.0f ms).",
-            *(cause.attempt, cause.text.rstrip("."), plan.attempt, size, "s" * (size != 1)),
-            *(plan.promotions, restart.duration * 1000),
-        )
-    return restart

@@ -7,17 +7,23 @@ from collections.abc import Iterable
 import torch.distributed as dist
 
 from inprocess._launch import Launch
+from inprocess._torch import stores
 from inprocess._torch.stateless import GroupMaker
 from inprocess._watchdog.guard import Gate
+from inprocess.config import FaultToleranceConfig
 from inprocess.state import Mode, State
+from inprocess.timeouts import Timeouts
 
 _calls = itertools.count()
 _stores: dict[tuple[int, Launch], dist.Store] = {}
 
 
 class PlainAttempt:
-    def __init__(self, launch: Launch) -> None:
-        self.scope = Gate()
+    def __init__(self, launch: Launch, config: FaultToleranceConfig) -> None:
+        self.scope, self.config, self.timeouts = Gate(), config, Timeouts(config)
+        self.scope.pulse.begin(self.timeouts)
+        self.timeouts._ranks = self
+        self._reductions = itertools.count()
         self.state = State(
             rank=launch.rank,
             world_size=launch.world_size,
@@ -38,6 +44,13 @@ class PlainAttempt:
             store = dist.PrefixStore(f"{self._prefix}/groups", self._connect())
             self._groups = GroupMaker(store, self.state.rank, self.state.world_size, lambda _: None)
         return self._groups.make(ranks, backend)
+
+    def reduce(self, value: str, combine: stores.Combine) -> str:
+        store = dist.PrefixStore(f"{self._prefix}/reduce{next(self._reductions)}", self._connect())
+        return stores.reduce(store, self.state.rank, self.state.world_size, value, combine)
+
+    def limits_changed(self) -> None:
+        """There is no watchdog."""
 
     def excuse(self, change: int) -> None:
         """There is no watchdog."""

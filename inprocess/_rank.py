@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from inprocess import _blame, _forks
+from inprocess import _blame, _forks, _process
 from inprocess._environment import Environment
 from inprocess._garbage import Collector
 from inprocess._launch import Launch
@@ -20,6 +20,7 @@ from inprocess._membership.coordinator import Rules
 from inprocess._membership.member import Local, Member
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
+from inprocess._reporting.reporter import Reporter
 from inprocess._threads import await_abandoned, call_within
 from inprocess._torch import nccl
 from inprocess._torch.runtime import Runtime
@@ -32,6 +33,7 @@ from inprocess.exception import TimeoutError
 from inprocess.rank_assignment._chain import Chain, Keys
 from inprocess.rank_assignment._roster import Roster
 from inprocess.state import State
+from inprocess.timeouts import Timeouts
 
 T = TypeVar("T")
 
@@ -58,6 +60,8 @@ class Rank:
         self.attempt: Scope | None = None
         self.server: Server | None = None
         self._said_out = False
+        _process.configure(config, stack)
+        self.timeouts = Timeouts(config)
         self.torch = Runtime(lambda port: self.meeting.vacate(port))
         self.collector = Collector()
         self.environment = Environment()
@@ -76,6 +80,9 @@ class Rank:
         stack.enter_context(_forks.closing(self._descriptors))
         self.session = self._session = self._open_session()
         stack.callback(self.disconnect)
+        self.reporter = Reporter(config, self.meeting.job, self._stop_for_good, stack)
+        if self.reporter.cycles:
+            self.environment.set({"NVRX_CURRENT_CYCLE_INFO": self.reporter.cycles.link})
 
     def call(self, scope: Scope, fn: Callable[[], T]) -> T:
         with self.torch.running_user_code():
@@ -120,7 +127,8 @@ class Rank:
             log.error("inprocess: %s %s, and stops.", self.meeting.me, member.verdict.text)
         if self._session:
             self.guard.watchdog.fence(member.fence_at)
-        self.guard.watchdog.hold(member.hold.anyone and not member.stop)
+        others = member.hold.anyone and member.hold.only != self.meeting.me.rank
+        self.guard.watchdog.hold(others and not member.stop)
         if member.stop and (attempt := self.attempt):
             attempt.stop()
 
@@ -147,6 +155,9 @@ class Rank:
             rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
         local = Local(place.me, terms, meeting.is_dead, self._idle)
         return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
+
+    def _stop_for_good(self, reason: str) -> None:
+        self.session.say(m.Quit(reason, for_good=True))
 
     def _idle(self) -> float:
         """Only the function's progress keeps the others waiting; a hook has `barrier_timeout`."""
@@ -177,6 +188,9 @@ class _HookRemedy:
 
     def abort(self) -> None:
         self.torch.break_waits()
+
+    def declare(self) -> None:
+        """A hook has no limit of its own."""
 
     def waits_for_device(self) -> bool:
         return False

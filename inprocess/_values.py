@@ -3,11 +3,13 @@
 A parser takes anything and raises a `ValueError` whose text continues "<name>=<value> ...".
 """
 
+import contextlib
+import logging
 import math
 import numbers
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -77,6 +79,72 @@ def count(value: object) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", word := _word(value)):
         raise ValueError("is not a whole number of 1 or more.")
     return int(word)
+
+
+def tally(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", word := _word(value)):
+        raise ValueError("is not a whole number of 0 or more.")
+    return int(word)
+
+
+def factor(value: object) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", word := _word(value)) or float(word) < 1:
+        raise ValueError("is not a number of 1 or more, such as '5' or '2.5'.")
+    return float(word)
+
+
+def period(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if seconds := delay(value):
+            return seconds
+    raise ValueError("is not a length of time above zero. Write seconds ('5') or a unit ('500ms').")
+
+
+def log_level(value: object) -> int:
+    known = {name.lower(): level for name, level in logging.getLevelNamesMapping().items()}
+    known |= {"dbg": logging.DEBUG} | {str(level): level for level in range(10, 51)}
+    if not 10 <= (level := known.get(_word(value), 0)) <= 50:
+        raise ValueError("is not a log level. Write a name ('debug', 'warn') or 10 to 50.")
+    return level
+
+
+def names(value: object) -> tuple[str, ...]:
+    parts = text(value).split(",") if isinstance(value, str) else value
+    if not isinstance(parts, Collection) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("is not a list of names. Write 'step, checkpoint'.")
+    return tuple(filter(None, map(text, parts)))
+
+
+def section_limits(value: object) -> dict[str, float | None]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value, Mapping):
+            pairs = list(value.items())
+        else:
+            parts = () if _word(value) in _NEVER else names(value)
+            pairs = [(text(name), limit) for name, _, limit in (p.rpartition(":") for p in parts)]
+        limits = {name: duration(limit) for name, limit in pairs if name and isinstance(name, str)}
+        if len(limits) == len(pairs):
+            return limits
+    raise ValueError(
+        "does not give each section one duration. Write 'step:30, checkpoint:5m, eval:none'."
+    )
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: object) -> str:
+        if (word := _word(value).replace("_", "-")) not in choices:
+            raise ValueError(f"is not one of {', '.join(map(repr, choices))}.")
+        return word
+
+    return parse
+
+
+def url(value: object) -> str:
+    address = text(value).rstrip("/")
+    address = address if "://" in address else f"http://{address}"
+    if not re.fullmatch(r"https?://[^\s/]+\S*", address, re.IGNORECASE):
+        raise ValueError("is not an HTTP address. Write 'http://host:8000'.")
+    return address
 
 
 def fatal_signal(value: object) -> signal.Signals:

@@ -1,17 +1,21 @@
 """What the wrapped function can ask of the wrapper."""
 
+import logging
+import math
 import operator
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from threading import get_ident
-from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 from inprocess._watchdog.guard import Gate
 from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess.config import FaultToleranceConfig
+from inprocess.exception import RestartError
 from inprocess.groups import StatelessGroups
 from inprocess.rank_assignment._layout import Axis, Layout
 from inprocess.state import Restart, State
+from inprocess.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
@@ -22,6 +26,11 @@ __all__ = ["CallWrapper"]
 class _Attempt(Protocol):
     @property
     def scope(self) -> Gate: ...
+    @property
+    def config(self) -> FaultToleranceConfig: ...
+    @property
+    def timeouts(self) -> Timeouts: ...
+    def limits_changed(self) -> None: ...
     def store(self) -> "Store": ...
     def group(self, ranks: Iterable[int], backend: str | None) -> "ProcessGroup | None": ...
     def excuse(self, change: int) -> None: ...
@@ -37,6 +46,8 @@ class CallWrapper:
     def __init__(self, state: State, last_restart: Restart | None, attempt: _Attempt) -> None:
         self._state, self._last_restart, self._attempt = state, last_restart, attempt
         self._pulse = attempt.scope.pulse
+        self._timeouts, config = attempt.timeouts, attempt.config
+        self._usual = config.soft_timeout or config.hard_timeout or math.inf
 
     @property
     def iteration(self) -> int:
@@ -59,9 +70,49 @@ class CallWrapper:
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
-        self._pulse.pinged = monotonic()
+        pulse = self._pulse
+        first = not pulse.pinged
+        pulse.ping(self._timeouts)
         if step is not None:
-            self._pulse.step = operator.index(step)
+            pulse.reach(operator.index(step))
+        if first:
+            self._attempt.limits_changed()
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self._timeouts
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Puts the block under the limit that `rank_section_timeouts` gives `name`, if any."""
+        return _Section(self, name)
+
+    def start_section(self, name: str) -> None:
+        self._open(name)
+
+    def end_section(self, name: str) -> None:
+        if name not in self._pulse.sections:
+            self._misuse(f"The section {name!r} is not open.")
+            return
+        self._pulse.close(name, self._timeouts)
+        self._note_section(name)
+
+    def _open(self, name: str) -> bool:
+        if name in self._pulse.sections:
+            self._misuse(f"The section {name!r} is open already.")
+            return False
+        self._pulse.open(name, self._timeouts)
+        self._note_section(name)
+        return True
+
+    def _note_section(self, name: str) -> None:
+        """The watchdog finds short limits by itself. A long one must be known before it matters."""
+        if (self._timeouts.rank_section_timeouts.get(name, 1e-9) or math.inf) > self._usual:
+            self._attempt.limits_changed()
+
+    def _misuse(self, problem: str) -> None:
+        if not self._attempt.config.skip_section_response:
+            raise RestartError(problem)
+        logging.getLogger("inprocess").warning("inprocess: %s", problem)
 
     def atomic(self) -> AbstractContextManager[None]:
         """Holds a restart off until the block ends. Once one is under way, entry raises."""
@@ -127,3 +178,17 @@ class _Excused:
 
     def __exit__(self, *exception: object) -> None:
         self._attempt.excuse(-1)
+
+
+class _Section:
+    __slots__ = ("_call", "_name", "_opened")
+
+    def __init__(self, call: CallWrapper, name: str) -> None:
+        self._call, self._name = call, name
+
+    def __enter__(self) -> None:
+        self._opened = self._call._open(self._name)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._opened:
+            self._call.end_section(self._name)

@@ -1,15 +1,17 @@
 """The options. A field here is a `Wrapper` keyword, a variable and a row of the docs' table."""
 
+import argparse
 import difflib
+import functools
 import signal
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
 from inprocess import _values as values
 
-__all__ = ["FaultToleranceConfig"]
+__all__ = ["FaultToleranceConfig", "TimeoutDumpConfig"]
 
 PREFIX = "INPROCESS_"
 
@@ -23,7 +25,28 @@ def _option(default: object, parse: Callable[[Any], object], doc: str) -> Any:
 
 
 def _unused(parse: Callable[[Any], object], why: str) -> Any:
-    return _option(None, values.optional(parse), f"Accepted and unused: {why}.")
+    return _maybe(parse, f"Accepted and unused: {why}.")
+
+
+@attrs.frozen(kw_only=True)
+class TimeoutDumpConfig:
+    """Each field is also an option of its own, with `timeout_dump_` before its name."""
+
+    enabled: bool = _option(False, values.flag, "Writes stacks to a file when a section times out.")
+    sections: tuple[str, ...] = _option("step", values.names, "The sections that cause a dump.")
+    local_root: str = _option("timeout_dumps", values.text, "The directory for dumps.")
+    capture_timeout: float = _option(30, values.period, "The longest that a dump delays a restart.")
+    max_capture_bytes: int = _option(1 << 20, values.count, "The size limit of a node's dump.")
+
+
+def _dump_config(value: object) -> TimeoutDumpConfig:
+    if not isinstance(value, TimeoutDumpConfig):
+        raise ValueError("is not a TimeoutDumpConfig.")
+    return value
+
+
+def _maybe(parse: Callable[[Any], object], doc: str) -> Any:
+    return _option(None, values.optional(parse), doc)
 
 
 # The constructor is untyped on purpose: a duration may be a number, a timedelta or text.
@@ -64,42 +87,81 @@ class FaultToleranceConfig:
     rank_termination_signal: signal.Signals = _option(
         signal.SIGKILL, values.fatal_signal, "The signal that ends a rank at `hard_timeout`."
     )
-    interface: str | None = _option(
-        None,
-        values.optional(values.text),
+    initial_rank_heartbeat_timeout: float | None = _option(
+        None, values.duration, "The limit on the time to an attempt's first ping."
+    )
+    rank_heartbeat_timeout: float | None = _option(
+        None, values.duration, "The limit on the time between pings."
+    )
+    rank_section_timeouts: Mapping[str, float | None] = _option(
+        None, values.section_limits, "The limit of each section, as `step:30, checkpoint:none`."
+    )
+    rank_out_of_section_timeout: float | None = _option(
+        None, values.duration, "The limit on a stretch of time outside all sections."
+    )
+    num_warmup_iterations: int = _option(
+        5, values.tally, "Steps in which `soft_timeout` stands in for two of those limits."
+    )
+    skip_section_response: bool = _option(
+        True, values.flag, "Logs the misuse of a section. Off, it raises."
+    )
+    safety_factor: float = _option(5, values.factor, "What learning multiplies an interval by.")
+    workload_check_interval: float = _option(
+        5, values.period, "The watchdog looks at least this often. It never delays noticing."
+    )
+    timeout_dump: TimeoutDumpConfig = _option(TimeoutDumpConfig(), _dump_config, "")
+    max_no_progress_cycles: int = _option(
+        3, values.tally, "The job ends after this many attempts in a row gain too little. 0 is off."
+    )
+    min_progress_iterations: int = _option(1, values.count, "The steps that an attempt must gain.")
+    checkpoint_iteration_file: str | None = _maybe(
+        values.text, "A file whose integer is the job's progress, in place of pinged steps."
+    )
+    attribution_endpoint: str | None = _maybe(values.url, "The attribution service.")
+    attribution_stop_action: str = _option(
+        "log", values.one_of("log", "no-restart"), "On its `STOP`: `log`, or `no-restart`."
+    )
+    attribution_export_url: str | None = _maybe(values.url, "Where its verdicts are posted on.")
+    log_file: str | None = _maybe(values.text, "The job's log, which that service reads.")
+    cycle_info_dir: str | None = _maybe(values.text, "Gets one JSON file for each attempt.")
+    install_exception_hook: bool = _option(
+        False,
+        values.flag,
+        "An uncaught exception is logged, and exits without waiting for threads.",
+    )
+    log_level: int = _option("INFO", values.log_level, "Of the logger `inprocess`.")
+    numa_bind: bool = _option(False, values.flag, "Runs on the CPUs of the GPU's NUMA node.")
+    numa_bind_strict: bool = _option(True, values.flag, "With `numa_bind`, binds memory too.")
+    interface: str | None = _maybe(
+        values.text,
         "The interface (`eth0`) or address to listen on. "
         "Unset, the one that leads to `MASTER_ADDR`.",
     )
-    port_range: tuple[int, int] | None = _option(
-        None,
-        values.optional(values.ports),
+    port_range: tuple[int, int] | None = _maybe(
+        values.ports,
         "The ports to listen on, as `29600-29700`: allow one for each rank of a host, "
         "and three more. Unset, any free ones.",
     )
-    node_name: str | None = _option(
-        None, values.optional(values.text), "Stands in for the host name, in policies and messages."
+    node_name: str | None = _maybe(
+        values.text, "Stands in for the host name, in policies and messages."
     )
-    min_nodes: int | None = _option(
-        None, values.optional(values.count), "Selects `HotSpares`, with this many nodes active."
+    min_nodes: int | None = _maybe(
+        values.count, "Selects `HotSpares`, with this many nodes active."
     )
-    segment: int | None = _option(
-        None, values.optional(values.count), "For `HotSpares`: nodes that must share a domain."
-    )
-    rack_id_prefix: str | None = _option(
-        None,
-        values.optional(values.text),
+    segment: int | None = _maybe(values.count, "For `HotSpares`: nodes that must share a domain.")
+    rack_id_prefix: str | None = _maybe(
+        values.text,
         "For `HotSpares`: what comes before the rack number in a host name. Unset, `nvl72`.",
     )
-    rack_id_from_node_name: bool | None = _option(
-        None,
-        values.optional(values.flag),
+    rack_id_from_node_name: bool | None = _maybe(
+        values.flag,
         "For `HotSpares`: forces or forbids the host name as the source of a node's domain.",
     )
-    prefer_healthy_racks: bool | None = _option(
-        None,
-        values.optional(values.flag),
+    prefer_healthy_racks: bool | None = _maybe(
+        values.flag,
         "For `HotSpares`: takes domains with fewer failed nodes first. Unset, on.",
     )
+    restart_check_interval: float | None = _unused(values.delay, "there is no launcher to poll")
     monitor_thread_interval: float | None = _unused(values.delay, "faults arrive as events")
     monitor_process_interval: float | None = _unused(values.delay, "there is no monitor process")
     heartbeat_interval: float | None = _unused(values.delay, "the kernel probes once a second")
@@ -109,11 +171,48 @@ class FaultToleranceConfig:
     monitor_process_pidfile: str | None = _unused(values.text, "there is no monitor process")
 
     def __init__(self, **options: Any) -> None:
-        for name in options.keys() - _FIELDS.keys():
-            raise TypeError(f"{name!r} is not an option.{_suggestion(name, _FIELDS)}")
+        for name in options.keys() - FIELDS.keys() - {"timeout_dump"}:
+            raise TypeError(f"{name!r} is not an option.{_suggestion(name, FIELDS)}")
+        for name in [name for name in options if name.startswith(_DUMP)]:
+            value = values.named(name, options.pop(name), FIELDS[name].metadata["parse"])
+            dump = options.get("timeout_dump", TimeoutDumpConfig())
+            options["timeout_dump"] = attrs.evolve(dump, **{name.removeprefix(_DUMP): value})
         self.__attrs_init__(**options)
 
+    @classmethod
+    def from_kwargs(cls, ignore_not_recognized: bool = True, **options: Any) -> Self:
+        if ignore_not_recognized:
+            known = {*FIELDS, "timeout_dump"}
+            options = {name: value for name, value in options.items() if name in known}
+        return cls(**options)
+
+    @classmethod
+    def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
+        """Adds `--ft-<option>` for every option."""
+        group = parser.add_argument_group("fault tolerance")
+        for name, field in FIELDS.items():
+            bare: Any = {"nargs": "?", "const": "on"} if isinstance(field.default, bool) else {}
+            group.add_argument(
+                f"--ft-{name.replace('_', '-')}",
+                type=functools.partial(_check_flag, field.metadata["parse"]),
+                metavar="VALUE",
+                help=field.metadata["doc"],
+                **bare,
+            )
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        """Reads the `--ft-*` flags that were given. An empty one means `none`."""
+        given = {name: getattr(args, f"ft_{name}", None) for name in FIELDS}
+        return cls(**{name: _or_none(value) for name, value in given.items() if value is not None})
+
+    @property
+    def is_progress_tracking_enabled(self) -> bool:
+        return self.max_no_progress_cycles > 0
+
     def __attrs_post_init__(self) -> None:
+        if self.attribution_endpoint and not self.log_file:
+            raise ValueError("attribution_endpoint needs log_file: the path of the job's log.")
         soft, hard = self.soft_timeout, self.hard_timeout
         if soft is not None and hard is not None and hard <= soft:
             raise ValueError(
@@ -122,7 +221,25 @@ class FaultToleranceConfig:
             )
 
 
-_FIELDS = attrs.fields_dict(FaultToleranceConfig)
+_DUMP = "timeout_dump_"
+FIELDS = {
+    _DUMP + part.name if part is not field else field.name: part
+    for field in attrs.fields(FaultToleranceConfig)
+    for part in (attrs.fields(TimeoutDumpConfig) if field.name == "timeout_dump" else [field])
+}
+"""Every option that text can set."""
+
+
+def _or_none(value: object) -> object:
+    return "none" if isinstance(value, str) and not value.strip() else value
+
+
+def _check_flag(parse: Callable[[Any], object], text: str) -> str:
+    try:
+        parse(_or_none(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+    return text
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
@@ -133,13 +250,13 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
 def from_environment(environ: Mapping[str, str]) -> tuple[dict[str, object], list[str]]:
     """Returns the options that `environ` sets, and a warning for each unknown variable."""
     options, warnings = {}, []
-    known = {name.upper(): field for name, field in _FIELDS.items()}
+    known = {name.upper(): field for name, field in FIELDS.items()}
     for variable, value in sorted(environ.items()):
         if not variable.startswith(PREFIX) or not value.strip():
             continue
         name = variable.removeprefix(PREFIX)
         if field := known.get(name):
-            options[field.name] = values.named(variable, value, field.metadata["parse"])
+            options[name.lower()] = values.named(variable, value, field.metadata["parse"])
         else:
             hint = _suggestion(name.upper(), known).replace("mean ", f"mean {PREFIX}")
             warnings.append(f"{variable} is not an option, and is ignored.{hint}")

@@ -1,6 +1,13 @@
 """The exceptions that the wrapper and its stock hooks raise."""
 
-__all__ = ["HealthCheckError", "InternalError", "RestartAbort", "RestartError", "TimeoutError"]
+__all__ = [
+    "HealthCheckError",
+    "InternalError",
+    "JobStopped",
+    "RestartAbort",
+    "RestartError",
+    "TimeoutError",
+]
 
 
 class RestartError(Exception):
@@ -21,3 +28,11 @@ class TimeoutError(RestartError):
 
 class RestartAbort(BaseException):
     """Ends the job on every rank. Raise it from the function or from a hook."""
+
+
+class JobStopped(RestartAbort, SystemExit):
+    """Running the job again would not help. Uncaught, it exits with code 93."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.code = 93

@@ -35,6 +35,8 @@ class State:
     """What this rank raised by itself. An error that another rank's fault caused is not shown."""
     fault_count: int = 0
     """How many attempts this rank has ended."""
+    _speaks: bool = attrs.field(default=False, repr=False)
+    _speaker_was_lost: bool = attrs.field(default=False, repr=False)
 
 
 FrozenState = State

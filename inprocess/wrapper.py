@@ -97,7 +97,7 @@ class Wrapper:
         if not config.enabled:
             from inprocess._plain import PlainAttempt
 
-            plain = PlainAttempt(Launch.read(os.environ))
+            plain = PlainAttempt(Launch.read(os.environ), config)
             return function(CallWrapper(plain.state, None, plain))
         from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
 
@@ -122,7 +122,14 @@ class Wrapper:
     def _rules(self, config: FaultToleranceConfig) -> Rules:
         limited = any(isinstance(hook, RetryController) for hook in self._hooks["initialize"])
         policies = _hot_spares.configure(self._policies, config)
-        return Rules(Chain(policies), end_on_same_exception=not limited)
+        return Rules(
+            Chain(policies),
+            end_on_same_exception=not limited,
+            most_barren=config.max_no_progress_cycles,
+            least_gain=config.min_progress_iterations,
+            steps_from_file=bool(config.checkpoint_iteration_file),
+            census=bool(config.cycle_info_dir),
+        )
 
     def _configure(self) -> FaultToleranceConfig:
         overrides, warnings = from_environment(os.environ)

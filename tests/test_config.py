@@ -1,3 +1,4 @@
+import argparse
 import signal
 from datetime import timedelta
 
@@ -5,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inprocess import FaultToleranceConfig, Wrapper
+from inprocess import FaultToleranceConfig, TimeoutDumpConfig, Wrapper
 from inprocess._launch import Launch
-from inprocess.config import from_environment
+from inprocess.config import FIELDS, from_environment
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,15 @@ def test_durations(value, seconds):
         ("port_range", "9-8"),
         ("port_range", "1-70000"),
         ("interface", 3),
+        *(
+            ("rank_section_timeouts", bad)
+            for bad in ("step", "a:1 b:2x", "a:1,a:2", ":3", 5, {1: 2})
+        ),
+        *(("log_level", bad) for bad in ("notset", 9, "loud")),
+        ("safety_factor", "0.5"),
+        ("attribution_endpoint", "file:///etc/passwd"),
+        ("attribution_stop_action", "stop"),
+        ("timeout_dump_capture_timeout", 0),
     ],
 )
 def test_bad_value_is_named(name, value):
@@ -51,10 +61,10 @@ def test_signals(value):
     assert config.rank_termination_signal is signal.SIGTERM
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, max_examples=1500)
 @given(
-    st.sampled_from(["SOFT_TIMEOUT", "ENABLED", "PORT_RANGE", "RANK_TERMINATION_SIGNAL"]),
-    st.text() | st.text("0123456789.-e ms", max_size=8),
+    st.sampled_from([name.upper() for name in FIELDS]),
+    st.text() | st.text("0123456789.-e ms:,", max_size=8),
 )
 def test_any_text_is_read_stably_or_refused_by_name(name, text):
     try:
@@ -62,8 +72,9 @@ def test_any_text_is_read_stably_or_refused_by_name(name, text):
     except ValueError as error:
         assert str(error).startswith(f"INPROCESS_{name}={text!r} ")
     else:
-        config = FaultToleranceConfig(hard_timeout=None, **options)
-        assert {key: getattr(config, key) for key in options} == options
+        assert {
+            key: FIELDS[key].metadata["parse"](value) for key, value in options.items()
+        } == options
 
 
 def test_hard_timeout_must_be_above_soft_timeout():
@@ -86,6 +97,7 @@ def test_keywords_of_nvidias_wrapper_are_accepted():
         last_call_wait=timedelta(0),
         monitor_process_logfile="monitor_{rank}.log",
         monitor_process_pidfile=None,
+        restart_check_interval=60,
     )
     assert config.last_call_wait == 0
 
@@ -120,3 +132,56 @@ def test_bad_launch_variables(environ, problem):
 
 def test_empty_launch_variables_are_unset():
     assert Launch.read({"RANK": "", "WORLD_SIZE": " ", "MASTER_ADDR": ""}) == Launch(0, 1, None)
+
+
+def parse(*flags):
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    FaultToleranceConfig.add_arguments(parser)
+    assert "--ft-soft-timeout" in parser.format_help()
+    return FaultToleranceConfig.from_args(parser.parse_args(flags))
+
+
+def test_flags():
+    assert parse() == FaultToleranceConfig()
+    config = parse(
+        *("--ft-soft-timeout=", "--ft-rank-heartbeat-timeout", "1.5m", "--ft-log-level=WARN"),
+        *(
+            "--ft-rank-section-timeouts",
+            "step:30, checkpoint:none",
+            "--ft-max-no-progress-cycles=0",
+        ),
+        *("--ft-timeout-dump-sections=a, b", "--ft-timeout-dump-enabled"),
+    )
+    assert (config.soft_timeout, config.rank_heartbeat_timeout, config.log_level) == (None, 90, 30)
+    assert config.rank_section_timeouts == {"step": 30, "checkpoint": None}
+    assert config.timeout_dump == TimeoutDumpConfig(enabled=True, sections=["a", "b"])
+    assert not config.is_progress_tracking_enabled
+    with pytest.raises(argparse.ArgumentError, match=r"--ft-log-level: '51' .* 10 to 50"):
+        parse("--ft-log-level=51")
+
+
+def test_from_kwargs():
+    assert FaultToleranceConfig.from_kwargs(lr=1, safety_factor="2.5").safety_factor == 2.5
+    with pytest.raises(TypeError, match="'lr' is not an option"):
+        FaultToleranceConfig.from_kwargs(ignore_not_recognized=False, lr=1)
+
+
+def test_variable_changes_one_field_of_the_dump(monkeypatch):
+    monkeypatch.setenv("INPROCESS_TIMEOUT_DUMP_ENABLED", "on")
+    config = FaultToleranceConfig(timeout_dump=TimeoutDumpConfig(local_root="here"))
+    dump = Wrapper(config=config)._configure().timeout_dump
+    assert dump == TimeoutDumpConfig(local_root="here", enabled=True)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.dictionaries(
+        st.from_regex(r"[A-Za-z][\w/:]{0,6}", fullmatch=True), st.none() | st.integers(1, 999)
+    ),
+    st.sampled_from([",", ", ", " , "]),
+    st.sampled_from([("", 1), ("s", 1), (" min", 60), ("M", 60)]),
+)
+def test_section_limits_read_back(limits, comma, unit):
+    text = comma.join(f"{name}: {f'{n}{unit[0]}' if n else 'NULL'}" for name, n in limits.items())
+    read = FaultToleranceConfig(rank_section_timeouts=text).rank_section_timeouts
+    assert read == {name: n and n * unit[1] for name, n in limits.items()}

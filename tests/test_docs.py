@@ -4,10 +4,11 @@ import re
 import signal
 from pathlib import Path
 
-import attrs
 import pytest
 
 import inprocess
+from inprocess._values import delay, duration, period
+from inprocess.config import FIELDS
 from inprocess.rank_assignment import LayerFlag
 from tests.rank_assignment.job import Job
 
@@ -16,16 +17,17 @@ OPTIONS = ROOT / "docs/options.md"
 
 
 def options_page():
-    def show(value):
+    def show(field):
+        value, timed = field.default, field.metadata["parse"] in (duration, delay, period)
         if isinstance(value, bool):
             return "on" if value else "off"
         if isinstance(value, signal.Signals):
             return value.name
-        return "" if value is None else f"{value} s" if isinstance(value, float | int) else value
+        return "" if value is None else f"{value} s" if timed else value
 
     rows = [
-        f"| `{field.name}` | {show(field.default)} | {field.metadata['doc']} |\n"
-        for field in attrs.fields(inprocess.FaultToleranceConfig)
+        f"| `{name}` | {show(field)} | {field.metadata['doc']} |\n"
+        for name, field in FIELDS.items()
     ]
     head, marker, _ = OPTIONS.read_text().partition("-->\n")
     return f"{head}{marker}\n| Option | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"

@@ -38,7 +38,24 @@ class Inquiry:
         if others := [rank for rank in self.losses if kind != "loss" or rank not in culprits]:
             more = f", and {_text.ranks(others[1:])} went too" if others[1:] else ""
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
-        return m.Cause(attempt, kind, tuple(sorted(culprits)[:MOST_CULPRITS]), text), set(culprits)
+        named = tuple(sorted(culprits)[:MOST_CULPRITS])
+        return m.Cause(attempt, kind, named, text, self._places()), set(culprits)
+
+    def _places(self) -> str:
+        """After a timeout: "7 ranks in all_reduce at train.py:88; rank 3 in read at data.py:41"."""
+        if not any(report.stalled for report in self.reports.values()):
+            return ""
+        groups: dict[str, list[int]] = {}
+        for rank, report in sorted(self.reports.items()):
+            if report.place:
+                groups.setdefault(report.place, []).append(rank)
+        parts = [
+            f"{_text.ranks(ranks) if len(ranks) < 3 else f'{len(ranks)} ranks'} in {place}"
+            for place, ranks in sorted(groups.items(), key=lambda group: -len(group[1]))
+        ]
+        if len(parts) > 8:  # The commonest and the rarest say most.
+            parts[4:-4] = [f"others in {len(parts) - 8} more places"]
+        return "; ".join(parts)
 
     def _weigh(self) -> tuple[Kind, list[int]]:
         """From the surest cause to the likeliest mere effect."""
@@ -72,30 +89,40 @@ class Inquiry:
         report = self.reports[rank]
         if kind == "exception":
             return f"raised {report.text}"
-        deeds = {"idle": "hung", "returned": "returned while others were waiting for it"}
+        hung = f"hung, under {report.limit}" if report.limit else "hung"
+        deeds = {"idle": hung, "returned": "returned while others were waiting for it"}
         return deeds.get(report.suspect, "kept the others waiting")
 
 
-class Streaks:
-    """Counts the attempts in a row that each exception has ended, with no step gained."""
+def score(
+    before: m.Score, reports: Mapping[int, m.Report], lost: bool, least: int, from_file: bool
+) -> m.Score:
+    """An attempt that lost a rank is not scored, nor one that gave no word of its progress."""
+    step = max((r.step for r in reports.values() if r.step is not None), default=None)
+    firsts = [report.first_step for report in reports.values() if report.first_step is not None]
+    base = min(firsts, default=step) if before.best is None else before.best
+    if base is None or (step is None and from_file):
+        return before
+    best = base if step is None else max(base, step)
+    gained = best - base >= least
+    return m.Score(best, 0 if gained else before.barren + (not lost))
 
-    def __init__(self, counts: Mapping[str, int] = {}, step: int | None = None) -> None:
-        self._counts, self._step = counts, step
+
+class Streaks:
+    """Counts the attempts in a row that each exception has ended."""
+
+    def __init__(self, counts: Mapping[str, int] = {}) -> None:
+        self._counts = counts
 
     def after(self, cause: m.Cause, reports: Mapping[int, m.Report]) -> "Streaks":
-        steps = [report.step for report in reports.values() if report.step is not None]
-        best = max([*steps, *([] if self._step is None else [self._step])], default=None)
-        if cause.kind == "loss":
-            return Streaks({}, best)
-        before = self._counts if best == self._step else {}
         own = "raised", "late"
         signatures = [
             report.signature
             for rank, report in reports.items()
-            if report.kind == "timed out"
+            if (report.kind == "timed out" and cause.kind != "loss")
             or (cause.kind == "exception" and (rank in cause.culprits or report.kind in own))
         ]
-        return Streaks({key: before.get(key, 0) + 1 for key in signatures}, best)
+        return Streaks({key: self._counts.get(key, 0) + 1 for key in signatures})
 
     def bug(self) -> str | None:
         """The signature of an exception that has reached the limit."""

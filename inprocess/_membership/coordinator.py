@@ -9,7 +9,7 @@ import msgspec
 from inprocess import _text
 from inprocess._membership import messages as m
 from inprocess._membership.barrier import Barrier
-from inprocess._membership.causes import SAME_EXCEPTION_LIMIT, Inquiry, Streaks
+from inprocess._membership.causes import SAME_EXCEPTION_LIMIT, Inquiry, Streaks, score
 from inprocess._membership.electorate import Briefer
 from inprocess._membership.office import Office
 from inprocess.exception import RestartAbort, RestartError
@@ -27,6 +27,10 @@ class Phase(enum.Enum):
 class Rules:
     chain: Chain = Chain()
     end_on_same_exception: bool = True
+    most_barren: int = 0
+    least_gain: int = 1
+    steps_from_file: bool = False
+    census: bool = False
 
 
 class Coordinator:
@@ -38,7 +42,8 @@ class Coordinator:
         self._electorate, self._seating = office.electorate, office.seating
         self._briefer = Briefer(self._electorate, office.me)
         self._inquiry, self._streaks = Inquiry(), Streaks()
-        self._next_streaks = self._streaks
+        self._next_streaks, self._score = self._streaks, m.Score()
+        self._speaker = next(iter(self._seating.order), None)
         self._ran = set(self._seating.active)
         self._arrived: set[int] = set()
         self._excused: set[int] = set()
@@ -110,8 +115,8 @@ class Coordinator:
                 self._barrier.awaited.discard(rank)
             case m.Finished(known) if self._phase is Phase.FINISH and known == self._known:
                 self._barrier.awaited.discard(rank)
-            case m.Fault() if self._phase is Phase.RUN:
-                self._stop(now, by=rank)
+            case m.Fault(dump) if self._phase is Phase.RUN:
+                self._stop(now, by=rank, dump=dump)
             case m.Alive(idle):
                 self._barrier.extend(rank, now - max(idle, 0))
             case m.Excuse(on):
@@ -123,6 +128,8 @@ class Coordinator:
                 self._inquiry.reports[rank] = message.report
                 self.office.leaving(rank, message)
                 self._absent(rank, now)
+            case m.Quit(text, True):
+                self.office.end("stop", text, now)
             case m.Quit(text):
                 self.office.end("abort", f"{self._seating.peers[rank]} {text}", now)
 
@@ -177,10 +184,12 @@ class Coordinator:
         if phase is not Phase.GATHER:
             self._barrier.start_clock(now)
 
-    def _stop(self, now: float, by: int | None = None, loss: bool = False) -> None:
+    def _stop(
+        self, now: float, by: int | None = None, loss: bool = False, dump: bool = False
+    ) -> None:
         if self._phase is Phase.RUN:
             self._inquiry.first = by
-            self._electorate.broadcast(m.Stop(loss))
+            self._electorate.broadcast(m.Stop(loss, dump))
         if self._phase in (Phase.RUN, Phase.PLAN):
             self._enter(Phase.GATHER, now)
 
@@ -190,14 +199,27 @@ class Coordinator:
         cause, culprits = None, set[int]()
         if ended >= 0:
             cause, culprits = self._inquiry.conclude(ended, self._seating.peers)
-            self._next_streaks = self._streaks.after(cause, self._inquiry.reports)
-            if self._rules.end_on_same_exception and (bug := self._next_streaks.bug()):
-                text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
-                self.office.end("abort", f"{text}: {cause.text}", now, signature=bug)
+            if self._goes_nowhere(cause, now):
                 return
         if self._seat(cause, culprits, now):
             self._attempt = ended + 1
             self._announce(cause, culprits, now)
+
+    def _goes_nowhere(self, cause: m.Cause, now: float) -> bool:
+        """Ends the job if it does. Word of progress, where there is any, settles that."""
+        rules, reports, lost = self._rules, self._inquiry.reports, cause.kind == "loss"
+        before = next((report.score for report in reports.values()), self._score)
+        self._score = score(before, reports, lost, rules.least_gain, rules.steps_from_file)
+        tracked = rules.most_barren and any(r.step is not None for r in reports.values())
+        advanced = self._score.best != before.best and not self._score.barren
+        self._next_streaks = (Streaks() if advanced else self._streaks).after(cause, reports)
+        if 0 < rules.most_barren <= self._score.barren:
+            text = f"{self._score.barren} attempts in a row made no progress past step"
+            self.office.end("stop", f"{text} {self._score.best}; in the last, {cause.text}", now)
+        elif rules.end_on_same_exception and not tracked and (bug := self._next_streaks.bug()):
+            text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
+            self.office.end("abort", f"{text}: {cause.text}", now, signature=bug)
+        return self.office.verdict is not None
 
     def _seat(self, cause: m.Cause | None, culprits: set[int], now: float) -> bool:
         """Returns whether the roster stands. Discarded ranks must be gone before it does."""
@@ -226,15 +248,28 @@ class Coordinator:
         promotions = self._seating.promotions(self._ran) if cause else ""
         for seat, rank in enumerate(order):
             plan = m.Plan(
-                self._serial, self._attempt, seat, len(order), active, cause, rank in culprits
+                self._serial,
+                self._attempt,
+                seat,
+                len(order),
+                active,
+                cause,
+                rank in culprits,
+                self._score,
             )
             if seat == 0:
-                plan = msgspec.structs.replace(plan, promotions=promotions)
+                plan = msgspec.structs.replace(
+                    plan,
+                    promotions=promotions,
+                    census=self._seating.census() if self._rules.census else None,
+                    speaker_was_lost=bool(cause) and self._speaker not in self._inquiry.reports,
+                )
             self._electorate.send(rank, plan)
 
     def _start(self, now: float) -> None:
         self._started, self._planned = self._attempt, -1
         self._inquiry, self._streaks = Inquiry(), self._next_streaks
+        self._speaker = self._seating.order[0]
         self._ran, self._arrived = set(self._seating.active), set()
         self._enter(Phase.RUN, now)
         address = self._seating.peers[self._seating.order[0]].address
@@ -257,7 +292,8 @@ class Coordinator:
             self._briefer.brief(self._seating.view(), self.office.dismissed)
 
     def _announce_hold(self) -> None:
-        hold = m.Hold(bool(self._excused), self.office.me.rank in self._excused)
+        only = next(iter(self._excused)) if len(self._excused) == 1 else None
+        hold = m.Hold(bool(self._excused), self.office.me.rank in self._excused, only)
         if hold != self._hold:
             self._hold = hold
             self._electorate.broadcast(hold)

@@ -16,6 +16,8 @@ VERSION = 1
 Break = Literal["closed", "reset", "silent"]
 """How a link ended. Only `closed` proves that the other end is gone: a firewall can reset."""
 
+EndKind = Literal["abort", "stop", "error", "timeout"]
+
 Ending = Literal["none", "raised", "late", "broken", "timed out"]
 """`late`: it raised when the attempt was already ending. The last two are of a collective."""
 
@@ -59,6 +61,18 @@ class View(Record, frozen=True):
     """Of the ranks that earlier rosters lost."""
 
 
+class Score(Record, frozen=True):
+    best: int | None = None
+    barren: int = 0
+    """Attempts in a row that gained too little."""
+
+
+class Census(Record, frozen=True):
+    active_nodes: tuple[str, ...]
+    standby_nodes: tuple[str, ...]
+    active_ranks: tuple[int, ...]
+
+
 class Report(Record, frozen=True):
     """How an attempt ended on one rank."""
 
@@ -68,7 +82,13 @@ class Report(Record, frozen=True):
     signature: str = ""
     stalled: bool = False
     suspect: Suspicion = "no"
+    limit: str = ""
+    """The limit that it had used up, unless that is `soft_timeout`."""
+    place: str = ""
+    first_step: int | None = None
     step: int | None = None
+    score: Score = Score()
+    """As the attempt began. A new coordinator learns it from here."""
 
 
 class Cause(Record, frozen=True):
@@ -76,6 +96,7 @@ class Cause(Record, frozen=True):
     kind: Literal["exception", "hang", "loss"]
     culprits: tuple[int, ...]
     text: str
+    places: str = ""
 
 
 class Message(Record, frozen=True, tag=True):
@@ -106,7 +127,7 @@ class Ready(Message, frozen=True):
 
 
 class Fault(Message, frozen=True):
-    pass
+    dump: bool = False
 
 
 class Returned(Message, frozen=True):
@@ -138,6 +159,7 @@ class Leave(Message, frozen=True):
 
 class Quit(Message, frozen=True):
     text: str
+    for_good: bool = False
 
 
 class Offer(Message, frozen=True):
@@ -163,7 +185,11 @@ class Plan(Message, frozen=True):
     active_world_size: int
     cause: Cause | None = None
     blamed: bool = False
+    score: Score = Score()
     promotions: str = ""
+    """This and the rest are for rank 0 alone."""
+    census: Census | None = None
+    speaker_was_lost: bool = False
 
 
 class Start(Message, frozen=True):
@@ -173,6 +199,7 @@ class Start(Message, frozen=True):
 
 class Stop(Message, frozen=True):
     loss: bool
+    dump: bool = False
 
 
 class Beat(Message, frozen=True):
@@ -180,10 +207,11 @@ class Beat(Message, frozen=True):
 
 
 class Hold(Message, frozen=True):
-    """Whether any rank, and whether the coordinator's own, has its timeouts suspended."""
+    """Whether any rank, and whether the coordinator's own, is excused or within its own limit."""
 
     anyone: bool
     coordinator: bool
+    only: int | None = None
 
 
 class Finish(Message, frozen=True):
@@ -197,7 +225,7 @@ class Release(Message, frozen=True):
 
 
 class End(Message, frozen=True):
-    kind: Literal["abort", "error", "timeout"]
+    kind: EndKind
     text: str
     gone: dict[int, Loss] = {}
     signature: str = ""

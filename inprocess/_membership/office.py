@@ -137,9 +137,7 @@ class Office:
         elif quorum and not self.leading:
             self._lead(now)
 
-    def end(
-        self, kind: Literal["abort", "error", "timeout"], text: str, now: float, signature: str = ""
-    ) -> None:
+    def end(self, kind: m.EndKind, text: str, now: float, signature: str = "") -> None:
         if kind == "error" and self.opening and not self.verdict:
             self._untold = self.electorate.voters - self.seating.peers.keys()
         self.conclude(m.End(kind, text, self.seating.lost, signature), now)

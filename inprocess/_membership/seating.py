@@ -54,6 +54,12 @@ class Seating:
         self.order = [*active, *(rank for rank in roster.healthy if rank in roster.spares)]
         self.active, self.lost = set(active), {}
 
+    def census(self) -> m.Census:
+        ranks = self.order[: len(self.active)]
+        active = dict.fromkeys(self.peers[rank].host for rank in ranks)
+        hosts = dict.fromkeys(self.peers[rank].host for rank in self.order)
+        return m.Census(tuple(active), tuple(h for h in hosts if h not in active), tuple(ranks))
+
     def promotions(self, ran: Set[int]) -> str:
         """The end of a restart's log line: ", spare 8 as rank 3"."""
         promoted = self.active - ran

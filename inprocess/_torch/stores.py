@@ -20,6 +20,7 @@ _DIAL_TIMEOUT = timedelta(seconds=1)
 _FOR_EVER = 365 * 86400.0
 
 Test = Callable[[], bool]
+Combine = Callable[[list[str]], str]
 
 
 class Server:
@@ -147,3 +148,13 @@ def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) 
 
 def _dials(port: int, fd: int) -> bool:
     return (_sockets.peer(fd) or ("", None))[1] == port
+
+
+def reduce(store: dist.Store, rank: int, size: int, value: str, combine: Combine) -> str:
+    """Gives every rank `combine` of all their values. The last to come does the work."""
+    store.set(str(rank), value)
+    if store.add("count", 1) == size:
+        values = store.multi_get([str(other) for other in range(size)])
+        store.set("result", combine([raw.decode() for raw in values]))
+    store.wait(["result"], timedelta(seconds=_FOR_EVER))  # The watchdog bounds this.
+    return store.get("result").decode()

@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Protocol, TypeVar
 
 from inprocess._watchdog.interrupt import Demand, Interrupter, RankShouldRestart
-from inprocess._watchdog.watchdog import Pulse, Watchdog
+from inprocess._watchdog.pulse import Limit, Pulse
+from inprocess._watchdog.watchdog import Watchdog
 from inprocess.config import FaultToleranceConfig
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Remedy(Protocol):
 
     def announce(self, scope: "Scope", frame: FrameType | None) -> None: ...
     def abort(self) -> None: ...
+    def declare(self) -> None: ...
     def waits_for_device(self) -> bool: ...
     def break_waits(self, devices: bool = True) -> None: ...
 
@@ -47,11 +49,12 @@ class Scope(Gate):
         self.begun = False
         """The abort is under way: no atomic block is open, and none will be."""
         self.stalled = self.ctrl_c = False
-        self.idle = 0.0
-        """For how long it had made no progress when it was told to stop."""
+        self.limit: Limit | None = None
+        self.idle = False
+        """Whether it had used up half of that limit when it was told to stop."""
         self.handling: BaseException | None = None
         """What it was already handling by then."""
-        self._guard, self._remedy = guard, remedy
+        self._guard, self.remedy = guard, remedy
         self._outside, self._done = threading.Event(), threading.Event()
         self._outside.set()
         self._lock = threading.RLock()
@@ -78,7 +81,7 @@ class Scope(Gate):
         with self._lock:
             if not self.stopping and not self._closed:
                 self.stopping = True
-                self._guard.orders.put(self)
+                self._guard.orders.put(self.carry_out)
 
     def stall(self) -> None:
         if not self._outside.is_set():
@@ -97,8 +100,11 @@ class Scope(Gate):
     def carry_out(self) -> None:
         interrupter = self._guard.interrupter
         try:
-            self.idle, self.handling = self._guard.watchdog.idle(), interrupter.exception()
-            self._remedy.announce(self, None if self._outside.is_set() else interrupter.frame())
+            self.limit, self.handling = self._guard.watchdog.limit(), interrupter.exception()
+            self.idle = (
+                self.stalled or time.monotonic() - self.limit.start >= self.limit.seconds / 2
+            )
+            self.remedy.announce(self, None if self._outside.is_set() else interrupter.frame())
             self._await_atomics(interrupter)
             self._unwind(interrupter)
         finally:
@@ -120,13 +126,13 @@ class Scope(Gate):
                 # These waits fail loudly. An aborted device would hand the block garbage, so that
                 # is left until nothing but the kill remains, and the block is then unwound.
                 self._break_waits(devices=False)
-                if watchdog.blocked() > patience and self._remedy.waits_for_device():
+                if watchdog.blocked() > patience and self.remedy.waits_for_device():
                     self.atomics.pop(interrupter.thread, None)
             time.sleep(0.005)
 
     def _break_waits(self, devices: bool) -> None:
         with contextlib.suppress(Exception):  # `abort` logs the same error, and logs it once.
-            self._remedy.break_waits(devices)
+            self.remedy.break_waits(devices)
 
     def _unwind(self, interrupter: Interrupter) -> None:
         left = self._guard.watchdog.freeze()
@@ -135,7 +141,7 @@ class Scope(Gate):
         self.begun = True
         interrupter.probe()
         try:
-            self._remedy.abort()
+            self.remedy.abort()
         finally:
             demand.aborted.set()
         pause = 0.002
@@ -152,8 +158,8 @@ class Guard:
     def __init__(self, config: FaultToleranceConfig, behind: Callable[[], bool]) -> None:
         self.pid = os.getpid()
         self.interrupter = Interrupter(self._catch_up)
-        self.watchdog = Watchdog(config, self.interrupter, self._stall, self._ctrl_c)
-        self.orders: queue.SimpleQueue[Scope | None] = queue.SimpleQueue()
+        self.watchdog = Watchdog(config, self.interrupter, self)
+        self.orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._behind = behind
         self._scope: Scope | None = None
 
@@ -174,17 +180,21 @@ class Guard:
         return self._scope
 
     def _serve(self) -> None:
-        while scope := self.orders.get():
+        while order := self.orders.get():
             try:
-                scope.carry_out()
+                order()
             except Exception:
                 logging.getLogger("inprocess").exception("inprocess: an abort failed.")
 
-    def _stall(self) -> None:
+    def may_cover(self) -> None:
+        if self._scope and self.orders.empty():
+            self.orders.put(self._scope.remedy.declare)
+
+    def stalled(self) -> None:
         if self._scope:
             self._scope.stall()
 
-    def _ctrl_c(self) -> None:
+    def ctrl_c(self) -> None:
         if self._scope:
             self._scope.ctrl_c = True
             self._scope.stop()

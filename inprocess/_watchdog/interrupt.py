@@ -117,8 +117,11 @@ class Interrupter:
         return sys._current_frames().get(self.thread)
 
     def importing(self) -> bool:
-        files = (entry.f_code.co_filename for entry in stack(self.frame()))
-        return self._inside and any(file.startswith(_IMPORTING) for file in files)
+        return any(file.startswith(_IMPORTING) for file in self._files())
+
+    def in_debugger(self) -> bool:
+        bdb = sys.modules.get("bdb")
+        return bdb is not None and bdb.__file__ in self._files()
 
     def exception(self) -> BaseException | None:
         """What the thread is handling now."""
@@ -134,6 +137,9 @@ class Interrupter:
             if self._may_raise(self.frame(), self.exception()):
                 thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(RankShouldRestart)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _files(self) -> list[str]:
+        return [entry.f_code.co_filename for entry in stack(self.frame())] if self._inside else []
 
     def _leave(self) -> None:
         with self._sending:

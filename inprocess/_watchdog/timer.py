@@ -1,6 +1,7 @@
 """A kernel timer that ends this process even if it is stopped or the GIL is held."""
 
 import ctypes
+import faulthandler
 import math
 import os
 import signal
@@ -11,7 +12,8 @@ from contextlib import contextmanager
 # PyDLL keeps the GIL: these calls are quick, and a thread that let go of it might not get it back.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _librt = _libc if hasattr(_libc, "timer_create") else ctypes.PyDLL("librt.so.1", use_errno=True)
-_TIMER_ABSTIME = 1
+_TIMER_ABSTIME, _SIGEV_SIGNAL, _SIGEV_THREAD_ID = 1, 0, 4
+_SIGNAL_FOR_STACKS = signal.SIGRTMIN + 10
 _SIGNAL_FOR_PID_1 = signal.SIGRTMIN + 9
 
 
@@ -19,16 +21,18 @@ class _SigEvent(ctypes.Structure):
     _fields_ = (
         ("value", ctypes.c_void_p),
         ("signo", ctypes.c_int),
-        ("notify", ctypes.c_int),  # 0 is SIGEV_SIGNAL.
-        ("padding", ctypes.c_char * 48),
+        ("notify", ctypes.c_int),
+        ("thread", ctypes.c_int),
+        ("padding", ctypes.c_char * 44),
     )
 
 
 class Timer:
-    def __init__(self, signum: int) -> None:
+    def __init__(self, signum: int, thread: int = 0) -> None:
         self._id = ctypes.c_void_p()
         self._at = math.inf
-        event = ctypes.byref(_SigEvent(signo=signum))
+        notify = _SIGEV_THREAD_ID if thread else _SIGEV_SIGNAL
+        event = ctypes.byref(_SigEvent(signo=signum, notify=notify, thread=thread))
         if _librt.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._id)) != 0:
             raise OSError(code := ctypes.get_errno(), f"timer_create: {os.strerror(code)}")
 
@@ -55,6 +59,18 @@ def timer(signum: int = signal.SIGKILL) -> Iterator[Timer]:
         yield made
     finally:
         made.delete()
+
+
+@contextmanager
+def stack_timer(thread: int) -> Iterator[Timer]:
+    """Prints all Python stacks without the GIL. It signals `thread`, to disturb no other's call."""
+    made = Timer(_SIGNAL_FOR_STACKS, thread)
+    faulthandler.register(_SIGNAL_FOR_STACKS, file=2)
+    try:
+        yield made
+    finally:
+        made.delete()
+        faulthandler.unregister(_SIGNAL_FOR_STACKS)
 
 
 @contextmanager

@@ -10,72 +10,66 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-
-import attrs
+from collections.abc import Iterator
+from typing import Protocol
 
 from inprocess._watchdog.interrupt import Interrupter
-from inprocess._watchdog.timer import Timer, timer
+from inprocess._watchdog.pulse import Limit, Pulse
+from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 
 _CTRL_C_PATIENCE = 0.5
+_SHORTEST_TICK = 0.01
 
 
-@attrs.define(eq=False)
-class Pulse:
-    """What one piece of user code says of its progress."""
-
-    pinged: float = 0.0
-    step: int | None = None
-    excused: int = 0
-    """How many `disable_hang_protection()` blocks are open."""
-    covered: bool = False
-    """It waits for others, under a bound of its own."""
+class Alarms(Protocol):
+    def stalled(self) -> None: ...
+    def ctrl_c(self) -> None: ...
+    def may_cover(self) -> None:
+        """Whether the rank covers its peers may have changed."""
 
 
 class Watchdog:
     def __init__(
-        self,
-        config: FaultToleranceConfig,
-        interrupter: Interrupter,
-        on_stall: Callable[[], None],
-        on_ctrl_c: Callable[[], None],
+        self, config: FaultToleranceConfig, interrupter: Interrupter, alarms: Alarms
     ) -> None:
         self.soft = config.soft_timeout or math.inf
         self.hard = config.hard_timeout or math.inf
-        self._config, self._interrupter = config, interrupter
-        self._on_stall, self._on_ctrl_c = on_stall, on_ctrl_c
-        self._tick = min(1.0, self.soft / 10, self.hard / 10)
+        self.debugging = False
+        self.ring = -1
+        """Where Python writes the numbers of signals. A forked child must let go of it."""
+        self._config, self._interrupter, self._alarms = config, interrupter, alarms
+        self._margin = self.hard - self.soft if self.soft < math.inf else self.hard
+        self._longest_tick = min(1, self.soft / 10, self.hard / 10, config.workload_check_interval)
         self._lock = threading.Lock()
         self._pulse = Pulse()
-        self._since = time.monotonic()
+        self._since = self._next_tick = time.monotonic()
         self._asked: float | None = None
         self._frozen: float | None = None
         self._ctrl_c_at = math.inf
-        self._held = self._closing = False
-        self.ring = -1
-        """Where Python writes the numbers of signals. A forked child must let go of it."""
+        self._held = self._closing = self._covered = False
         self._timers: list[tuple[Timer, float]] = []
+        self._stacks: Timer | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            bell, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            self.ring = ring
+            bell, self.ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             stack.callback(os.close, bell)
-            stack.callback(os.close, ring)
-            stack.enter_context(self._interrupter.installed(ring))
+            stack.callback(os.close, self.ring)
+            stack.enter_context(self._interrupter.installed(self.ring))
             self._make_timers(stack)
             thread = threading.Thread(
                 target=self._run, args=(bell,), name="inprocess-watchdog", daemon=True
             )
             thread.start()
             try:
+                self._stacks = stack.enter_context(stack_timer(thread.native_id or 0))
                 yield
             finally:
                 with self._lock:
                     self._closing = True
-                os.write(ring, b"\0")
+                os.write(self.ring, b"\0")
                 thread.join()
 
     def watch(self, pulse: Pulse | None = None, *, thaw: bool = False) -> None:
@@ -85,38 +79,57 @@ class Watchdog:
             self._frozen = None if thaw else self._frozen
             self._push(self._since)
 
+    def refresh(self) -> None:
+        """The limits changed. The caller may take the GIL next, so the timers move now."""
+        with self._lock:
+            self._push(time.monotonic())
+
     def hold(self, held: bool) -> None:
-        """Another rank is excused, so this one may be waiting for it."""
+        """Another rank is excused or within its own limit, so this one may be waiting for it."""
         if held != self._held:
             with self._lock:
                 self._held, self._since = held, time.monotonic()
                 self._push(self._since)
 
-    def excuse(self, pulse: Pulse, change: int) -> bool:
-        """Returns whether that suspended the timeouts or brought them back."""
+    def excuse(self, pulse: Pulse, change: int) -> None:
         with self._lock:
             before, pulse.excused = pulse.excused, max(0, pulse.excused + change)
-            if changed := bool(before) != bool(pulse.excused):
-                self._since = time.monotonic()
-                self._frozen = None if self._frozen is None else self._since
-                self._push(self._since)
-            return changed
+            if bool(before) != bool(pulse.excused):
+                self._restart(time.monotonic())
 
     def freeze(self) -> float:
         """From now on nothing counts as progress. Returns the time left until the kill."""
         with self._lock:
             now = time.monotonic()
-            self._frozen = self._progress(now)
-            return self._frozen + self.hard - now
+            self._frozen = self._deadlines(now)[1]
+            return self._frozen - now
 
     def fence(self, at: float) -> None:
         with self._lock:
             if not self._closing:
                 self._fence.set(at)
 
+    def limit(self) -> Limit:
+        """The limit in force."""
+        start = self._progress(time.monotonic())
+        return self._pulse.limit(self.soft) or Limit(start + self.soft, start, "soft_timeout")
+
+    def cover(self) -> Limit | None:
+        """The rank's own limit, if it is within it and peers with a shorter one may be waiting."""
+        now, limit, shortest = time.monotonic(), self._pulse.limit(self.soft), self._shortest()
+        if not limit or now >= limit.end or limit.seconds <= shortest * 1.001:
+            return None
+        return limit if self.is_long(limit) or now - limit.start >= shortest / 4 else None
+
+    def is_long(self, limit: Limit) -> bool:
+        return bool(limit.section) and limit.seconds > min(self.soft, self.hard) * 1.001
+
     def idle(self) -> float:
-        now = time.monotonic()
-        return now - self._progress(now)
+        """Seconds since the last progress. An abort's own bytecode is none."""
+        now, limit = time.monotonic(), self._pulse.limit(self.soft)
+        if limit and now < limit.end:
+            return 0.0
+        return math.inf if self._frozen is not None else now - self._progress(now)
 
     def blocked(self) -> float:
         """Seconds without a bytecode, whatever excuses it."""
@@ -130,56 +143,87 @@ class Watchdog:
         if first != signal.SIGKILL:
             self._timers.append((stack.enter_context(timer()), grace))
 
+    def _restart(self, now: float) -> None:
+        self._since = now
+        self._frozen = None if self._frozen is None else now + self.hard
+        self._push(now)
+
+    def _shortest(self) -> float:
+        timeouts = self._pulse.timeouts
+        return min(self.soft, timeouts._shortest() if timeouts else math.inf)
+
+    def _tick(self) -> float:
+        """Short enough to see every limit before it runs out, and then sleep until it does."""
+        return max(_SHORTEST_TICK, min(self._longest_tick, self._shortest() / 4))
+
     def _progress(self, now: float) -> float:
         pulse = self._pulse
-        if pulse.excused:
-            return now
-        if self._frozen is not None:
-            return self._frozen
-        if pulse.covered or self._held:
+        if pulse.excused or pulse.covered or self._held:
             return now
         answered = self._interrupter.answered and self._interrupter.on_main
         ran = now if self._asked is None or answered else self._asked
-        return max(self._since, min(ran, pulse.pinged or now))
+        return max(self._since, pulse.resumed, min(ran, pulse.pinged or now))
 
-    def _push(self, now: float) -> None:
+    def _deadlines(self, now: float) -> tuple[float, float]:
+        """When the rank counts as stalled, and when it is killed."""
+        if self._pulse.excused or self.debugging:
+            return math.inf, math.inf
+        if self._frozen is not None:
+            return math.inf, self._frozen
+        if limit := self._pulse.limit(self.soft):
+            # One that waited for another rank gets a moment to finish once that rank is done.
+            grace = min(limit.seconds, self._shortest())
+            stall = max(limit.end, (now if self._held else self._since) + grace)
+            return stall, max(stall + self._margin, limit.start + self.hard)
+        progress = self._progress(now)
+        return progress + self.soft, progress + self.hard
+
+    def _push(self, now: float) -> float:
         if self._closing:
-            return
+            return math.inf
+        (stall, kill), tick = self._deadlines(now), self._tick()
         # A tick is added because the rank may go on making progress until just before the next.
-        at = math.inf if self._pulse.excused else self._progress(now) + self.hard + self._tick
         for kernel_timer, delay in self._timers:
-            kernel_timer.set(at + delay)
+            kernel_timer.set(kill + tick + delay)
+        if self._stacks:  # It goes off only if this thread is kept from running.
+            self._stacks.set(min(max(stall, now) + 1 + tick, kill))
+        if now + tick < self._next_tick:
+            self._next_tick = now
+            os.write(self.ring, b"\0")
+        return stall
 
     def _run(self, bell: int) -> None:
         poller = select.poll()
         poller.register(bell, select.POLLIN)
-        next_tick = 0.0
         while not self._closing:
-            if poller.poll(max(0.0, next_tick - time.monotonic()) * 1000):
+            if poller.poll(max(0.0, self._next_tick - time.monotonic()) * 1000):
                 self._hear(os.read(bell, 4096))
-            if (now := time.monotonic()) >= next_tick:
-                next_tick = self._check(now)
+            if (now := time.monotonic()) >= self._next_tick:
+                self._check(now)
 
     def _hear(self, signals: bytes) -> None:
-        if (
-            signal.SIGINT in signals
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        ):
+        handler = signal.getsignal(signal.SIGINT)
+        if signal.SIGINT in signals and handler is signal.default_int_handler:
             self._ctrl_c_at = min(self._ctrl_c_at, time.monotonic() + _CTRL_C_PATIENCE)
             self._interrupter.probe()
 
-    def _check(self, now: float) -> float:
+    def _check(self, now: float) -> None:
         with self._lock:
             ran = self._interrupter.progressed()
             self._asked = now if ran or self._asked is None else self._asked
             self._interrupter.probe()
-            self._push(now)
-            stalls_at = self._progress(now) + self.soft
+            if self.debugging != self._interrupter.in_debugger():
+                self.debugging = not self.debugging
+                self._restart(now)
+            stall = self._push(now)
+            self._next_tick = min(now + self._tick(), stall if stall > now else math.inf)
         if ran:
             self._ctrl_c_at = math.inf
         elif now >= self._ctrl_c_at:  # Blocked in C++, where no KeyboardInterrupt reaches it.
             self._ctrl_c_at = math.inf
-            self._on_ctrl_c()
-        if now >= stalls_at and self._frozen is None:
-            self._on_stall()
-        return min(now + self._tick, stalls_at if stalls_at > now else math.inf)
+            self._alarms.ctrl_c()
+        if now >= stall:
+            self._alarms.stalled()
+        covered, self._covered = self._covered, self.debugging or bool(self.cover())
+        if covered or self._covered:
+            self._alarms.may_cover()

@@ -67,9 +67,10 @@ def test_passes_ranks_and_arguments(launch):
         ("if me == 1: sys.exit(0)\n    return", "train()", 0),
         ("assert me == 0", "train()", 1),
         ("assert me == 0", "try: train()\nexcept BaseException: pass", 1),
+        ("call.ping(step=0); assert me == 0", "train()", 93),
         ("pass", "train(); sys.exit(7 * int(os.environ['RANK']))", 7),
     ],
-    ids=["rank lost", "exit 0", "bug", "bug swallowed", "fails afterwards"],
+    ids=["rank lost", "exit 0", "bug", "bug swallowed", "no progress", "fails afterwards"],
 )
 def test_exit_code_says_whether_the_job_completed(launch, body, tail, code):
     output, exit_code = finish(launch(wrapped_script(body, tail)))
@@ -149,3 +150,12 @@ def test_serving_example_answers_every_request_and_loads_each_shard_once(launch)
     assert re.findall(r"Attempt \d runs on (\d)", output) == ["4", "2"]
     assert sorted(re.findall(r"loads shard (\d)", output)) == ["0", "0", "1", "1"]
     assert "all 24 answers match" in output
+
+
+def test_example_names_the_line_of_a_hang_in_the_data_loader(launch):
+    script = (ROOT / "examples/find_hang.py").read_text()
+    line = script[: script.index("time.sleep(3600)")].count("\n") + 1
+    output, exit_code = finish(launch(script))
+    assert exit_code == 0, output
+    assert f"rank 1 in read at a script.py:{line}" in output
+    assert "hung, under the section 'data' (2 s)" in output

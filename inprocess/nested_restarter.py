@@ -1,0 +1,53 @@
+"""Hooks that print the state lines that monitors of NVIDIA's nested restarter read.
+
+Each line is printed once for the job, by whichever rank then speaks for it. `special_rank` is
+accepted and unused, since any given rank may be lost.
+"""
+
+import attrs
+
+from inprocess.abort import Abort
+from inprocess.completion import Completion
+from inprocess.initialize import Initialize
+from inprocess.state import State
+from inprocess.terminate import Terminate
+
+__all__ = [
+    "NestedRestarterAborted",
+    "NestedRestarterFinalized",
+    "NestedRestarterHandlingCompleted",
+    "NestedRestarterHandlingStarting",
+]
+
+
+@attrs.define(eq=False, slots=False)
+class _Printer:
+    special_rank: int | None = None
+
+    def _print(self, state: State, *lines: str) -> State:
+        for line in lines if state._speaks else ():
+            print(f"[NestedRestarter] name=[InProcess] state={line}\n", end="", flush=True)
+        return state
+
+
+class NestedRestarterHandlingCompleted(_Printer, Initialize):
+    def __call__(self, state: State) -> State:
+        if state.iteration == 0:
+            return self._print(state, "initialize")
+        missed = ["handling stage=starting"] if state._speaker_was_lost else []
+        return self._print(state, *missed, "handling stage=completed")
+
+
+class NestedRestarterHandlingStarting(_Printer, Abort):
+    def __call__(self, state: State) -> State:
+        return self._print(state, "handling stage=starting")
+
+
+class NestedRestarterFinalized(_Printer, Completion):
+    def __call__(self, state: State) -> State:
+        return self._print(state, "finalized")
+
+
+class NestedRestarterAborted(_Printer, Terminate):
+    def __call__(self, state: State) -> State:
+        return self._print(state, "aborted")
