@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -14,6 +13,7 @@ import msgspec
 import torch.distributed as dist
 
 from inprocess import _blame, _stacks, _text
+from inprocess._cover import Cover
 from inprocess._membership import messages as m
 from inprocess._rank import Rank, log
 from inprocess._torch import errors, nccl, stores
@@ -45,10 +45,12 @@ class Attempt:
         )
         self._ended = self._unhealthy = False
         self._groups: GroupMaker | None = None
-        self._declaring, self._declared = threading.Lock(), False
+        self._cover = Cover(rank, self.scope.pulse)
         self._reductions, self._score = itertools.count(), plan.score
         self._saved: tuple[int | None, int | None] = None, None
         self.config, self.timeouts = rank.setup.config, rank.timeouts
+        if state.active_rank is None:  # The active ranks' limits will be the newer.
+            self.timeouts._changed_at = 0.0
         rank.torch.begin(self._store)
         rank.environment.set(
             {
@@ -84,7 +86,7 @@ class Attempt:
         if aborted:
             self.scope.stop()
         self.scope.close()
-        self.excuse(-self.scope.pulse.excused)
+        self._cover.end()
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
         self._store.close()
         self._groups = self.timeouts._ranks = None
@@ -123,21 +125,10 @@ class Attempt:
         return stores.reduce(store, self.state.rank, self._store.world_size, value, combine)
 
     def excuse(self, change: int) -> None:
-        if os.getpid() == self._rank.guard.pid:  # A forked worker has no watchdog or links.
-            self._rank.guard.watchdog.excuse(self.scope.pulse, change)
-            self.declare()
+        self._cover.excuse(change)
 
     def limits_changed(self) -> None:
-        if os.getpid() == self._rank.guard.pid:
-            self._rank.guard.watchdog.refresh()
-            self.declare()
-
-    def declare(self) -> None:
-        """Tells the coordinator whether those who wait for this rank should be patient."""
-        with self._declaring:
-            if self._declared != (wanted := not self._ended and self._covers_peers()):
-                self._declared = wanted
-                self._rank.session.say(m.Excuse(wanted))
+        self._cover.refresh()
 
     synchronize = staticmethod(nccl.synchronize)
 
@@ -164,6 +155,9 @@ class Attempt:
     def break_waits(self, devices: bool = True) -> None:
         self._rank.torch.break_waits(devices)
 
+    def review_cover(self) -> None:
+        self._cover.review()
+
     waits_for_device = staticmethod(nccl.device_is_busy)
 
     def _run(self, function: Function, on_entry: Callable[[], Restart | None]) -> None:
@@ -187,20 +181,11 @@ class Attempt:
     def _enter_together(self) -> None:
         """A promoted spare takes over the timeouts that the others have learned or set."""
         store, timeouts = self._store.view("timeouts"), self.timeouts
-        if timeouts._changed:
+        if timeouts._changed_at:
             store.set("state", json.dumps(timeouts.state_dict()))
         self._store.barrier(self.config.barrier_timeout)
-        if self.state.iteration and not timeouts._changed and store.check(["state"]):
+        if self.state.iteration and not timeouts._changed_at and store.check(["state"]):
             timeouts.load_state_dict(json.loads(store.get("state")))
-
-    def _covers_peers(self) -> bool:
-        guard = self._rank.guard
-        if self.scope.pulse.excused or guard.watchdog.debugging:
-            return True
-        if not (limit := guard.watchdog.cover()) or guard.watchdog.is_long(limit):
-            return bool(limit)
-        frame = guard.interrupter.frame()  # Ranks that wait themselves would cover a hung one.
-        return not (frame and errors.is_waiting(frame)) and not nccl.device_is_busy()
 
     def _raise_alarm(self, scope: Scope) -> None:
         rank, dump = self._rank, self.config.timeout_dump

@@ -71,7 +71,11 @@ class Evidence:
         text, signature = "", ""
         if self.error is not None:
             text, signature = _text.exception(self.error), _signature(self.error)
-        own = scope.limit if scope.limit and scope.limit.name != "soft_timeout" else None
+        own = (
+            scope.limit
+            if scope.idle and scope.limit and scope.limit.name != "soft_timeout"
+            else None
+        )
         limit = _text.one_line(f"{own.name} ({own.seconds:.3g} s)") if own else ""
         place = _stacks.place(self._where)
         return m.Report(

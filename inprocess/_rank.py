@@ -59,7 +59,7 @@ class Rank:
         self.setup, config = setup, setup.config
         self.attempt: Scope | None = None
         self.server: Server | None = None
-        self._said_out = False
+        self._said_out, self._hold = False, m.Hold()
         _process.configure(config, stack)
         self.timeouts = Timeouts(config)
         self.torch = Runtime(lambda port: self.meeting.vacate(port))
@@ -127,8 +127,9 @@ class Rank:
             log.error("inprocess: %s %s, and stops.", self.meeting.me, member.verdict.text)
         if self._session:
             self.guard.watchdog.fence(member.fence_at)
-        others = member.hold.anyone and member.hold.only != self.meeting.me.rank
-        self.guard.watchdog.hold(others and not member.stop)
+        if member.hold != self._hold:
+            self._hold, self.guard.watchdog.offered = member.hold, bool(member.hold.strength)
+            self.guard.may_cover()
         if member.stop and (attempt := self.attempt):
             attempt.stop()
 
@@ -189,7 +190,7 @@ class _HookRemedy:
     def abort(self) -> None:
         self.torch.break_waits()
 
-    def declare(self) -> None:
+    def review_cover(self) -> None:
         """A hook has no limit of its own."""
 
     def waits_for_device(self) -> bool:

@@ -48,6 +48,7 @@ class CallWrapper:
         self._pulse = attempt.scope.pulse
         self._timeouts, config = attempt.timeouts, attempt.config
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
+        self._fresh_until = 0.0
 
     @property
     def iteration(self) -> int:
@@ -70,13 +71,11 @@ class CallWrapper:
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
-        pulse = self._pulse
-        first = not pulse.pinged
-        pulse.ping(self._timeouts)
+        first, now = not self._pulse.pinged, self._pulse.ping(self._timeouts)
         if step is not None:
-            pulse.reach(operator.index(step))
-        if first:
-            self._attempt.limits_changed()
+            self._pulse.reach(operator.index(step))
+        if first or now > self._fresh_until:
+            self._refresh(now)
 
     @property
     def timeouts(self) -> Timeouts:
@@ -93,21 +92,29 @@ class CallWrapper:
         if name not in self._pulse.sections:
             self._misuse(f"The section {name!r} is not open.")
             return
-        self._pulse.close(name, self._timeouts)
-        self._note_section(name)
+        self._note_section(name, self._pulse.close(name, self._timeouts))
 
     def _open(self, name: str) -> bool:
         if name in self._pulse.sections:
             self._misuse(f"The section {name!r} is open already.")
             return False
-        self._pulse.open(name, self._timeouts)
-        self._note_section(name)
+        self._note_section(name, self._pulse.open(name, self._timeouts))
         return True
 
-    def _note_section(self, name: str) -> None:
+    def _note_section(self, name: str, now: float) -> None:
         """The watchdog finds short limits by itself. A long one must be known before it matters."""
-        if (self._timeouts.rank_section_timeouts.get(name, 1e-9) or math.inf) > self._usual:
-            self._attempt.limits_changed()
+        timeouts = self._timeouts
+        longest = timeouts.rank_out_of_section_timeout or 0.0
+        if name in (listed := timeouts.rank_section_timeouts):
+            beat = timeouts.rank_heartbeat_timeout or timeouts.initial_rank_heartbeat_timeout
+            longest = max(longest, listed[name] or math.inf, beat or 0.0)
+        if longest > self._usual or now > self._fresh_until:
+            self._refresh(now)
+
+    def _refresh(self, now: float) -> None:
+        """Moves the kernel timer from here, since the GIL may be held from the next line on."""
+        self._fresh_until = now + min(self._usual / 100, 1)
+        self._attempt.limits_changed()
 
     def _misuse(self, problem: str) -> None:
         if not self._attempt.config.skip_section_response:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -31,8 +32,8 @@ def _parsed(timeouts: "Timeouts", field: "attrs.Attribute[Any]", value: Any) -> 
     parse = getattr(attrs.fields(FaultToleranceConfig), field.name).metadata["parse"]
     value = values.named(field.name, value, parse)
     value = MappingProxyType(value) if field.name == SECTIONS else value
+    timeouts._changed_at = time.monotonic()
     object.__setattr__(timeouts, field.name, value)
-    timeouts._changed = True
     if timeouts._ranks:
         timeouts._ranks.limits_changed()
     return value
@@ -54,7 +55,7 @@ class Timeouts:
     _safety_factor: float = attrs.field(repr=False)
     _seen: Intervals = attrs.field(repr=False)
     _learned: Intervals = attrs.field(repr=False)
-    _changed: bool = attrs.field(repr=False)
+    _changed_at: float = attrs.field(repr=False)
     _ranks: _Ranks | None = attrs.field(repr=False)
 
     def __init__(self, config: FaultToleranceConfig) -> None:
@@ -62,7 +63,7 @@ class Timeouts:
         self._safety_factor = config.safety_factor
         for name in (INITIAL, HEARTBEAT, SECTIONS, OUTSIDE, "num_warmup_iterations"):
             setattr(self, name, getattr(config, name))
-        self._changed = False
+        self._changed_at = 0.0
 
     def learn(self) -> None:
         """Sets each limit from the longest interval that any rank has seen since the last call.

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 
 import attrs
 import msgspec
@@ -46,8 +47,9 @@ class Coordinator:
         self._speaker = next(iter(self._seating.order), None)
         self._ran = set(self._seating.active)
         self._arrived: set[int] = set()
-        self._excused: set[int] = set()
-        self._hold = m.Hold(False, False)
+        self._excused: dict[int, float] = {}
+        self._strengths: Counter[float] = Counter()
+        self._hold = m.Hold()
         self._started, self._planned, self._serial = -1, math.inf, 0
         self._attempt = self._port = 0
         self._finished = self._known = self._stale = False
@@ -97,7 +99,7 @@ class Coordinator:
         else:
             self._stop(now, loss=True)
         self._barrier.awaited.add(rank)
-        if self._hold.anyone and self.office.acting:
+        if self._hold.strength and self.office.acting:
             self._electorate.send(rank, self._hold)
 
     def _hear(self, rank: int, message: m.Up, now: float) -> None:
@@ -119,9 +121,9 @@ class Coordinator:
                 self._stop(now, by=rank, dump=dump)
             case m.Alive(idle):
                 self._barrier.extend(rank, now - max(idle, 0))
-            case m.Excuse(on):
+            case m.Excuse(strength):
                 self._barrier.extend(rank, now)
-                (self._excused.add if on else self._excused.discard)(rank)
+                self._excuse(rank, strength)
             case m.Gone(ranks):
                 self.office.bury_all(ranks)
             case m.Leave():
@@ -135,7 +137,7 @@ class Coordinator:
 
     def _absent(self, rank: int, now: float) -> None:
         """A spare's absence disturbs nobody, unless a roster that names it is being announced."""
-        self._excused.discard(rank)
+        self._excuse(rank, 0)
         if self._phase is Phase.PLAN or rank in self._seating.active or rank == self.office.me.rank:
             self._stop(now, loss=True)
 
@@ -207,7 +209,8 @@ class Coordinator:
 
     def _goes_nowhere(self, cause: m.Cause, now: float) -> bool:
         """Ends the job if it does. Word of progress, where there is any, settles that."""
-        rules, reports, lost = self._rules, self._inquiry.reports, cause.kind == "loss"
+        rules, reports = self._rules, self._inquiry.reports
+        lost = cause.kind == "loss" or not self._ran.isdisjoint(self._inquiry.losses)
         before = next((report.score for report in reports.values()), self._score)
         self._score = score(before, reports, lost, rules.least_gain, rules.steps_from_file)
         tracked = rules.most_barren and any(r.step is not None for r in reports.values())
@@ -281,7 +284,7 @@ class Coordinator:
 
     def _dismiss_overdue(self, now: float) -> None:
         text = f"did not {self._phase.value} within {self._barrier.limit}"
-        for rank in self._barrier.overdue(now, self._excused):
+        for rank in self._barrier.overdue(now, self._excused.keys()):
             if rank in self._electorate.links:
                 self.office.dismiss(rank, "evicted", text, now)
                 self._absent(rank, now)
@@ -291,9 +294,15 @@ class Coordinator:
         if not self.office.opening:
             self._briefer.brief(self._seating.view(), self.office.dismissed)
 
+    def _excuse(self, rank: int, strength: float) -> None:
+        if rank in self._excused:
+            self._strengths -= Counter([self._excused.pop(rank)])
+        if strength > 0:
+            self._excused[rank] = strength
+            self._strengths[strength] += 1
+
     def _announce_hold(self) -> None:
-        only = next(iter(self._excused)) if len(self._excused) == 1 else None
-        hold = m.Hold(bool(self._excused), self.office.me.rank in self._excused, only)
+        hold = m.Hold(max(self._strengths, default=0.0), self.office.me.rank in self._excused)
         if hold != self._hold:
             self._hold = hold
             self._electorate.broadcast(hold)

@@ -43,7 +43,7 @@ class Member:
         self.start: m.Start | None = None
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
-        self.hold = m.Hold(False, False)
+        self.hold = m.Hold()
         self.fence_at = math.inf
         """When this process must be dead, unless the wrapped call has ended."""
         self.leader: m.Peer | None = None
@@ -178,7 +178,7 @@ class Member:
         else:
             self._doubt(leader, how, now)
         self.link = self.leader = self._farewell = None
-        self.stop, self.hold = m.Stop(loss=True), m.Hold(False, False)
+        self.stop, self.hold = m.Stop(loss=True), m.Hold()
         deadline = (
             awake if leader.rank == self._local.me.rank else self._contact
         ) + self._timing.lease

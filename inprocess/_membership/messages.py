@@ -143,7 +143,9 @@ class Alive(Message, frozen=True):
 
 
 class Excuse(Message, frozen=True):
-    on: bool
+    """The sender is excused, or within a limit of its own this long. Zero withdraws that."""
+
+    strength: float
 
 
 class Gone(Message, frozen=True):
@@ -207,11 +209,10 @@ class Beat(Message, frozen=True):
 
 
 class Hold(Message, frozen=True):
-    """Whether any rank, and whether the coordinator's own, is excused or within its own limit."""
+    """The strongest cover that any rank gives, and whether the coordinator's own gives one."""
 
-    anyone: bool
-    coordinator: bool
-    only: int | None = None
+    strength: float = 0.0
+    coordinator: bool = False
 
 
 class Finish(Message, frozen=True):

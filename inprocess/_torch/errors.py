@@ -1,8 +1,10 @@
 """Tells the errors and stacks of a bystander from those of a culprit."""
 
+import dis
+import functools
 import os
 import re
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ _TORCH = os.path.dirname(torch.__file__)
 _WAITS = (
     *(os.path.join(_TORCH, part) for part in ("distributed", "nn/parallel", "autograd", "futures")),
     os.path.join(os.path.dirname(__file__), "stores.py"),
+    os.path.join(os.path.dirname(__file__), "stateless.py"),
 )
 
 
@@ -49,4 +52,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_waiting(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_WAITS)
+    code = frame.f_code
+    if code.co_filename.startswith(_WAITS):
+        return True
+    return _last_attribute(code, frame.f_lasti) == "wait"
+
+
+@functools.lru_cache(maxsize=64)
+def _last_attribute(code: CodeType, offset: int) -> str:
+    """`Work.wait` is C++ and has no frame, so this looks for `.wait()` in its caller's code."""
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    last = next((step for step in reversed(steps) if "CALL" not in step.opname), None)
+    return str(last.argval) if last and last.opname in ("LOAD_METHOD", "LOAD_ATTR") else ""

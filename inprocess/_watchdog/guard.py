@@ -26,7 +26,7 @@ class Remedy(Protocol):
 
     def announce(self, scope: "Scope", frame: FrameType | None) -> None: ...
     def abort(self) -> None: ...
-    def declare(self) -> None: ...
+    def review_cover(self) -> None: ...
     def waits_for_device(self) -> bool: ...
     def break_waits(self, devices: bool = True) -> None: ...
 
@@ -51,7 +51,7 @@ class Scope(Gate):
         self.stalled = self.ctrl_c = False
         self.limit: Limit | None = None
         self.idle = False
-        """Whether it had used up half of that limit when it was told to stop."""
+        """Whether it had used up most of that limit when it was told to stop."""
         self.handling: BaseException | None = None
         """What it was already handling by then."""
         self._guard, self.remedy = guard, remedy
@@ -101,9 +101,7 @@ class Scope(Gate):
         interrupter = self._guard.interrupter
         try:
             self.limit, self.handling = self._guard.watchdog.limit(), interrupter.exception()
-            self.idle = (
-                self.stalled or time.monotonic() - self.limit.start >= self.limit.seconds / 2
-            )
+            self.idle = self.stalled or self._guard.watchdog.is_nearly_stalled()
             self.remedy.announce(self, None if self._outside.is_set() else interrupter.frame())
             self._await_atomics(interrupter)
             self._unwind(interrupter)
@@ -120,6 +118,7 @@ class Scope(Gate):
         patience = min(watchdog.soft, _LONGEST_CLEAN_UP)
         deadline = time.monotonic() + patience
         while self.atomics or interrupter.importing():
+            self.remedy.review_cover()
             if self._outside.is_set():  # A suspended generator may have left a block open.
                 self.atomics.pop(interrupter.thread, None)
             if self.stalled or self.ctrl_c or time.monotonic() > deadline:
@@ -149,6 +148,7 @@ class Scope(Gate):
             interrupter.send()
             if not self._outside.wait(pause):
                 self._break_waits(devices=True)
+                self.remedy.review_cover()
             pause = min(2 * pause, 0.05)
 
 
@@ -187,8 +187,8 @@ class Guard:
                 logging.getLogger("inprocess").exception("inprocess: an abort failed.")
 
     def may_cover(self) -> None:
-        if self._scope and self.orders.empty():
-            self.orders.put(self._scope.remedy.declare)
+        if self._scope and not self._scope.stopping and self.orders.qsize() < 2:
+            self.orders.put(self._scope.remedy.review_cover)
 
     def stalled(self) -> None:
         if self._scope:
@@ -201,6 +201,7 @@ class Guard:
 
     def _catch_up(self) -> None:
         """After a pause, holds user code back until this rank knows whether it is still in."""
+        self.watchdog.refresh()  # The thread runs again, and may take the GIL next.
         if not self._behind():
             return
         deadline, scope = time.monotonic() + 2, self._scope

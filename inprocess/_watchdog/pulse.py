@@ -1,5 +1,6 @@
 """What user code says of its progress, and the limit that this puts it under."""
 
+import collections
 import math
 from time import monotonic
 from typing import NamedTuple
@@ -8,14 +9,30 @@ from inprocess.timeouts import HEARTBEAT, INITIAL, OUTSIDE, Timeouts
 
 
 class Limit(NamedTuple):
-    end: float
     start: float
+    seconds: float
     name: str
     section: str = ""
 
-    @property
-    def seconds(self) -> float:
-        return self.end - self.start
+
+class Pauses:
+    """The stretches of time for which a clock stood still."""
+
+    def __init__(self) -> None:
+        self._past: collections.deque[tuple[float, float]] = collections.deque(maxlen=256)
+        self._since = math.inf
+
+    def set(self, paused: bool, now: float) -> None:
+        if paused:
+            self._since = min(self._since, now)
+        elif self._since < math.inf:
+            self._past.append((self._since, now))
+            self._since = math.inf
+
+    def end_of(self, limit: Limit, now: float) -> float:
+        spans = [*self._past, (self._since, now)]
+        stood = sum(max(0.0, end - max(start, limit.start)) for start, end in spans)
+        return limit.start + limit.seconds + stood
 
 
 class Pulse:
@@ -40,10 +57,11 @@ class Pulse:
         self._began = self._outside_since = monotonic()
         self.timeouts = timeouts
 
-    def ping(self, timeouts: Timeouts) -> None:
+    def ping(self, timeouts: Timeouts) -> float:
         before, self.pinged = self.pinged, monotonic()
         self._pings += 1
         timeouts._observe(HEARTBEAT if before else INITIAL, self.pinged - (before or self._began))
+        return self.pinged
 
     def reach(self, step: int) -> None:
         if self.step is None:
@@ -51,41 +69,48 @@ class Pulse:
         elif step > self.step:
             self.step = step
 
-    def open(self, name: str, timeouts: Timeouts) -> None:
+    def open(self, name: str, timeouts: Timeouts) -> float:
         now = monotonic()
         if not self.sections:
             timeouts._observe(OUTSIDE, now - self._outside_since)
         if name == "step" and self._steps is None:
             self._steps = 0
         self.sections[name] = now
+        return now
 
-    def close(self, name: str, timeouts: Timeouts) -> None:
+    def close(self, name: str, timeouts: Timeouts) -> float:
         self._outside_since = now = monotonic()
         if name in timeouts.rank_section_timeouts:
             self.resumed = now
         timeouts._observe(":" + name, now - self.sections.pop(name, now))
         if name == "step":
             self._steps = (self._steps or 0) + 1
+        return now
 
-    def limit(self, soft: float) -> Limit | None:
-        """The first to run out among the most specific limits. `None` leaves `soft_timeout`."""
+    def limits(self, soft: float) -> list[Limit]:
+        """The most specific limits that are set. With none, `soft_timeout` is in force."""
         if not (timeouts := self.timeouts):
-            return None
+            return []
         steps = self._pings if self._steps is None else self._steps
         warming, listed = steps < timeouts.num_warmup_iterations, timeouts.rank_section_timeouts
-        sections, limits = dict(self.sections), []
-        for name, start in sections.items():
-            if name in listed:
-                seconds = listed[name] or math.inf
-                seconds = soft if warming and name == "step" and listed[name] else seconds
-                limits.append(Limit(start + seconds, start, f"the section {name!r}", name))
-        if limits:
-            return min(limits)
+
+        def limit(start: float, seconds: float, name: str, section: str = "") -> Limit:
+            if warming and seconds < math.inf and (section == "step" or name == OUTSIDE):
+                seconds, name = soft, f"soft_timeout, standing in for {name}"
+            # A new limit does not reach back to the interval that was under way.
+            return Limit(max(start, timeouts._changed_at), seconds, name, section)
+
+        sections = dict(self.sections)
+        found = [
+            limit(start, listed[name] or math.inf, f"the section {name!r}", name)
+            for name, start in sections.items()
+            if name in listed
+        ]
+        if found:
+            return found
         if not sections and (outside := timeouts.rank_out_of_section_timeout):
-            start = self._outside_since
-            limits.append(Limit(start + (soft if warming else outside), start, OUTSIDE))
+            found.append(limit(self._outside_since, outside, OUTSIDE))
         name, start = HEARTBEAT if self.pinged else INITIAL, self.pinged or self._began
         if heartbeat := getattr(timeouts, name):
-            start = max(start, self.resumed)
-            limits.append(Limit(start + heartbeat, start, name))
-        return min(limits, default=None)
+            found.append(limit(max(start, self.resumed), heartbeat, name))
+        return found

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from inprocess._watchdog.interrupt import Interrupter
-from inprocess._watchdog.pulse import Limit, Pulse
+from inprocess._watchdog.pulse import Limit, Pauses, Pulse
 from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 
@@ -26,7 +26,7 @@ class Alarms(Protocol):
     def stalled(self) -> None: ...
     def ctrl_c(self) -> None: ...
     def may_cover(self) -> None:
-        """Whether the rank covers its peers may have changed."""
+        """Whether the rank covers its peers, or they it, may have changed."""
 
 
 class Watchdog:
@@ -36,13 +36,15 @@ class Watchdog:
         self.soft = config.soft_timeout or math.inf
         self.hard = config.hard_timeout or math.inf
         self.debugging = False
+        self.offered = False
+        """Some rank offers to cover those who wait for it."""
         self.ring = -1
         """Where Python writes the numbers of signals. A forked child must let go of it."""
         self._config, self._interrupter, self._alarms = config, interrupter, alarms
         self._margin = self.hard - self.soft if self.soft < math.inf else self.hard
         self._longest_tick = min(1, self.soft / 10, self.hard / 10, config.workload_check_interval)
         self._lock = threading.Lock()
-        self._pulse = Pulse()
+        self._pulse, self._pauses = Pulse(), Pauses()
         self._since = self._next_tick = time.monotonic()
         self._asked: float | None = None
         self._frozen: float | None = None
@@ -77,7 +79,7 @@ class Watchdog:
         with self._lock:
             self._pulse, self._since = pulse or self._pulse, time.monotonic()
             self._frozen = None if thaw else self._frozen
-            self._push(self._since)
+            self._note_pause(self._since)
 
     def refresh(self) -> None:
         """The limits changed. The caller may take the GIL next, so the timers move now."""
@@ -85,11 +87,11 @@ class Watchdog:
             self._push(time.monotonic())
 
     def hold(self, held: bool) -> None:
-        """Another rank is excused or within its own limit, so this one may be waiting for it."""
+        """Stops the clock while this rank waits for one that is excused or within its own limit."""
         if held != self._held:
             with self._lock:
                 self._held, self._since = held, time.monotonic()
-                self._push(self._since)
+                self._note_pause(self._since)
 
     def excuse(self, pulse: Pulse, change: int) -> None:
         with self._lock:
@@ -111,24 +113,28 @@ class Watchdog:
 
     def limit(self) -> Limit:
         """The limit in force."""
-        start = self._progress(time.monotonic())
-        return self._pulse.limit(self.soft) or Limit(start + self.soft, start, "soft_timeout")
+        now = time.monotonic()
+        return self._first_limit(now) or Limit(self._progress(now), self.soft, "soft_timeout")
 
-    def cover(self) -> Limit | None:
-        """The rank's own limit, if it is within it and peers with a shorter one may be waiting."""
-        now, limit, shortest = time.monotonic(), self._pulse.limit(self.soft), self._shortest()
-        if not limit or now >= limit.end or limit.seconds <= shortest * 1.001:
-            return None
-        return limit if self.is_long(limit) or now - limit.start >= shortest / 4 else None
+    def own_limit(self) -> Limit | None:
+        """The section or heartbeat limit that the rank is within, if any."""
+        limit = self._first_limit(now := time.monotonic())
+        return limit if limit and now < self._pauses.end_of(limit, now) else None
 
-    def is_long(self, limit: Limit) -> bool:
-        return bool(limit.section) and limit.seconds > min(self.soft, self.hard) * 1.001
+    def is_slow(self) -> bool:
+        """Whether peers that wait for this rank could be on their way to a limit."""
+        start = self.limit().start
+        return time.monotonic() - min(start, self._pulse.pinged or start) >= self._shortest() / 4
+
+    def is_nearly_stalled(self) -> bool:
+        now = time.monotonic()
+        return now >= self._deadlines(now)[0] - self.limit().seconds / 4
 
     def idle(self) -> float:
         """Seconds since the last progress. An abort's own bytecode is none."""
-        now, limit = time.monotonic(), self._pulse.limit(self.soft)
-        if limit and now < limit.end:
+        if self.own_limit():
             return 0.0
+        now = time.monotonic()
         return math.inf if self._frozen is not None else now - self._progress(now)
 
     def blocked(self) -> float:
@@ -146,7 +152,15 @@ class Watchdog:
     def _restart(self, now: float) -> None:
         self._since = now
         self._frozen = None if self._frozen is None else now + self.hard
+        self._note_pause(now)
+
+    def _note_pause(self, now: float) -> None:
+        self._pauses.set(self._held or self.debugging or bool(self._pulse.excused), now)
         self._push(now)
+
+    def _first_limit(self, now: float) -> Limit | None:
+        limits = self._pulse.limits(self.soft)
+        return min(limits, key=lambda limit: self._pauses.end_of(limit, now), default=None)
 
     def _shortest(self) -> float:
         timeouts = self._pulse.timeouts
@@ -170,11 +184,11 @@ class Watchdog:
             return math.inf, math.inf
         if self._frozen is not None:
             return math.inf, self._frozen
-        if limit := self._pulse.limit(self.soft):
-            # One that waited for another rank gets a moment to finish once that rank is done.
-            grace = min(limit.seconds, self._shortest())
-            stall = max(limit.end, (now if self._held else self._since) + grace)
-            return stall, max(stall + self._margin, limit.start + self.hard)
+        if limit := self._first_limit(now):
+            stall = self._pauses.end_of(limit, now)
+            return stall, stall if stall == math.inf else stall + max(
+                self._margin, self.hard - limit.seconds
+            )
         progress = self._progress(now)
         return progress + self.soft, progress + self.hard
 
@@ -224,6 +238,6 @@ class Watchdog:
             self._alarms.ctrl_c()
         if now >= stall:
             self._alarms.stalled()
-        covered, self._covered = self._covered, self.debugging or bool(self.cover())
-        if covered or self._covered:
+        covered, self._covered = self._covered, self.debugging or bool(self.own_limit())
+        if covered or self._covered or self.offered:
             self._alarms.may_cover()

@@ -85,7 +85,7 @@ class _Forest:
         self.spares: set[int] = set()
         self._branches: dict[tuple[str, ...], _Branch] = {}
         self._paths: dict[int, list[_Branch]] = {}
-        for who in sorted(who for who in roster.order if who in roster.keys):
+        for who in sorted(roster.keys):
             self._paths[who] = [
                 self._branches.setdefault(roster.keys[who][: depth + 1], _Branch(layer))
                 for depth, layer in enumerate(layers)

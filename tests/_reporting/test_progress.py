@@ -4,6 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from inprocess._reporting.reporter import read_iteration
+from inprocess.health_check import FaultCounter
 from inprocess.initialize import RetryController
 from tests.harness import die, throw
 
@@ -93,3 +94,14 @@ def test_iteration_file_that_is_not_one_number(tmp_path, data):
     (tmp_path / "latest").write_bytes(data)
     with pytest.raises(ValueError, match="not one whole number"):
         read_iteration(tmp_path / "latest")
+
+
+def test_attempt_whose_culprit_then_fails_its_health_check_is_not_scored(run):
+    def train(me, call):
+        me.up(call)
+        call.ping(step=0)
+        me.strike(call, throw)
+        dist.barrier()
+
+    job = run(train, health_check=FaultCounter(0), max_no_progress_cycles=1)
+    assert job.completed([0, 2])

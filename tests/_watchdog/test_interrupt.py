@@ -218,3 +218,18 @@ def test_sigint_for_a_forked_child_is_not_ctrl_c(run):
         return call.iteration
 
     assert run(train, size=1).returned == {0: 0}
+
+
+def test_rank_that_hangs_in_an_atomic_block_is_killed_though_it_was_covered(run):
+    def train(me, call):
+        me.up(call)
+        if (me.rank, call.iteration) == (0, 0):
+            with call.atomic():
+                blocking(me)
+                time.sleep(3600)
+        with call.disable_hang_protection():
+            me.strike(call, throw)
+
+    job = run(train, size=2, **SHORT)
+    assert job.completed([1])
+    assert job.codes[0] == -signal.SIGKILL

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from inprocess import CallWrapper, TimeoutDumpConfig, Wrapper, _stacks
 from inprocess._watchdog.interrupt import Interrupter
+from inprocess.groups import broadcast
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import SHORT, die, hold_gil
 
@@ -296,3 +297,90 @@ def test_dump_that_hangs_or_fails_costs_a_warning(run, tmp_path, monkeypatch):
     assert "NotADirectoryError" in dumping(run, local_root=Path(__file__, "x")).output(3)
     monkeypatch.setattr(_stacks, "_python_stacks", read)
     assert "within 0.2 s" in dumping(run, local_root=tmp_path, capture_timeout=0.2).output(3)
+
+
+@pytest.mark.parametrize("before", ["ping", "bytecode", "section"])
+def test_gil_may_be_taken_right_after_progress(run, before):
+    def train(me, call):
+        if before == "section":
+            call.timeouts.rank_out_of_section_timeout = 20
+            in_section(call, "data", lambda: time.sleep(0.7))
+            return hold_gil(5)
+        mark = call.ping if before == "ping" else lambda: None
+        mark()
+        time.sleep(2.4)
+        mark()
+        return hold_gil(2)
+
+    options = {"rank_section_timeouts": "data:3"} if before == "section" else {}
+    job = run(train, size=1, soft_timeout=3, hard_timeout=3.2, num_warmup_iterations=0, **options)
+    assert job.codes == {0: 0}
+
+
+@pytest.mark.parametrize("pause", ["checkpoint", "excuse"])
+def test_clock_stands_still_while_a_rank_waits_or_is_excused(run, pause):
+    def train(me, call):
+        me.up(call)
+        call.ping()
+        if me.rank == 0:
+            with call.section(pause) if pause == "checkpoint" else call.disable_hang_protection():
+                time.sleep(3.5)
+        dist.barrier()
+        time.sleep(1)
+
+    job = run(
+        train, size=2, rank_heartbeat_timeout=3, rank_section_timeouts="data:0.5,checkpoint:20"
+    )
+    assert job.completed([0, 1], restarts=0)
+
+
+def test_rank_within_the_shortest_limit_covers_those_who_wait(run):
+    def train(me, call):
+        me.up(call)
+        call.ping()
+        time.sleep(1)
+        in_section(call, "save", lambda: time.sleep(2.4)) if me.rank == 0 else None
+        dist.barrier()
+
+    job = run(train, size=2, rank_heartbeat_timeout=3, rank_section_timeouts="save:3")
+    assert job.completed([0, 1], restarts=0)
+
+
+@pytest.mark.parametrize("peers", ["work.wait", "stateless", "work on"])
+@pytest.mark.parametrize("where", ["data", "heartbeat"])
+def test_hang_is_found_while_peers_are_within_a_longer_limit(run, peers, where):
+    def train(me, call):
+        me.up(call)
+        group = call.stateless_group([0, 1])
+        call.ping()
+        while call.iteration == 0 and me.rank == 0:
+            with call.section("step"):
+                if peers == "work.wait":
+                    dist.barrier(async_op=True).wait()
+                elif peers == "stateless":
+                    broadcast(torch.ones(1), 1, group)
+                time.sleep(0.4)
+        if call.iteration == 0:
+            in_section(call, where, read)
+
+    limits = {"data": 1, "step": 50 if peers == "work on" else 600}
+    job = run(
+        train,
+        size=2,
+        rank_section_timeouts=limits,
+        rank_heartbeat_timeout=1,
+        num_warmup_iterations=0,
+    )
+    assert job.completed([0, 1])
+    assert job.last["cause"] == ["hang", [1]]
+
+
+def test_new_limit_does_not_reach_back(run):
+    def train(me, call):
+        call.ping()
+        time.sleep(1)
+        call.timeouts.rank_heartbeat_timeout = 0.9
+        time.sleep(0.3)
+        return call.iteration
+
+    assert run(train, size=1).returned == {0: 0}

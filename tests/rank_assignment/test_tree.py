@@ -1,7 +1,7 @@
 import pytest
 
 from inprocess.exception import RestartAbort, RestartError
-from inprocess.rank_assignment import Layer, LayerFlag, Tree
+from inprocess.rank_assignment import Layer, LayerFlag, ShiftRanks, Tree
 from tests.rank_assignment.job import Job
 
 RESERVE, BACKFILL = LayerFlag.RESERVE, LayerFlag.BACKFILL
@@ -11,9 +11,10 @@ def hosts_of(size, **limits):
     return Layer(key_or_fn=lambda state: state.rank // size, **limits)
 
 
-def test_first_whole_spare_host_takes_the_place():
+@pytest.mark.parametrize("before", [[], [ShiftRanks()]])
+def test_first_whole_spare_host_takes_the_place(before):
     layers = [Layer(max_ranks=4, flag=RESERVE), hosts_of(2, min_ranks=2, max_ranks=2, flag=RESERVE)]
-    job = Job(Tree(layers), 8)
+    job = Job([*before, Tree(layers)], 8)
     assert job.active == [0, 1, 2, 3]
     assert (job.lose(1), job.spares) == ([4, 5, 2, 3], [6, 7])
     assert job.lose(3) == [4, 5, 6, 7]
