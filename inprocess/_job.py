@@ -15,7 +15,6 @@ from inprocess._membership import addresses
 from inprocess._membership import messages as m
 from inprocess._membership.member import Member
 from inprocess._rank import Rank, Setup, log
-from inprocess._torch import resets
 from inprocess._torch.stores import Server
 from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
 from inprocess.rank_assignment import RankDiscarded
@@ -127,11 +126,8 @@ class _Job:
             speaks=plan.rank == 0,
             speaker_was_lost=plan.speaker_was_lost,
         )
-        if plan.cause and (before.rank, before.active_world_size) != (
-            plan.rank,
-            plan.active_world_size,
-        ):
-            resets.drop_compiled_code()
+        if self._attempt:
+            self._rank.torch.reenter(before, self._state)
         self._attempt = Attempt(self._rank, self._state, plan, start)
         return self._attempt
 

@@ -24,6 +24,7 @@ from inprocess._torch import nccl, resets, stores
 from inprocess._torch.gloo import Gloo
 from inprocess._torch.quiet import Quiet
 from inprocess.exception import RestartError
+from inprocess.state import State
 
 _data_utils: Any = torch.utils.data._utils
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
@@ -97,6 +98,11 @@ class Runtime:
     def begin(self, store: stores.AttemptStore) -> None:
         self._store, self._aborting = store, False
         self.reserve.fill()
+
+    def reenter(self, before: State, after: State) -> None:
+        """Between two attempts, on the function's thread, once the last one's objects are free."""
+        if (before.rank, before.active_world_size) != (after.rank, after.active_world_size):
+            resets.drop_compiled_code()
 
     def track(self, group: dist.ProcessGroup) -> None:
         """Aborts and frees with the attempt a group that torch's registry does not hold."""
