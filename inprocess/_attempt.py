@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from inprocess import _blame, _stacks, _text
 from inprocess._cover import Cover
+from inprocess._halt import Halt
 from inprocess._membership import messages as m
 from inprocess._rank import Rank, log
 from inprocess._torch import errors, nccl, stores
@@ -46,6 +47,7 @@ class Attempt:
         self._ended = self._unhealthy = False
         self._groups: GroupMaker | None = None
         self._cover = Cover(rank, self.scope.pulse)
+        self.halt = Halt(rank.session, self.scope)
         self._reductions, self._score = itertools.count(), plan.score
         self._saved: tuple[int | None, int | None] = None, None
         self.config, self.timeouts = rank.setup.config, rank.timeouts
@@ -105,7 +107,10 @@ class Attempt:
         pulse, from_file = self.scope.pulse, self.config.checkpoint_iteration_file
         first, step = self._saved if from_file else (pulse.first_step, pulse.step)
         report = self.evidence.report(self.scope)
-        return msgspec.structs.replace(report, first_step=first, step=step, score=self._score)
+        planned = stop.planned if (stop := self._rank.session.member.stop) else ""
+        return msgspec.structs.replace(
+            report, first_step=first, step=step, score=self._score, planned=planned
+        )
 
     # What `CallWrapper` needs.
 
@@ -201,12 +206,8 @@ class Attempt:
             self.excuse(-1)
 
     def _await(self, others: Callable[[], None]) -> None:
-        self.scope.pulse.covered = True
-        try:
-            with self._rank.torch.quiet.during("entry"):
-                self._rank.call(self.scope, others)
-        finally:
-            self.scope.pulse.covered = False
+        with self.scope.pulse.waiting(), self._rank.torch.quiet.during("entry"):
+            self._rank.call(self.scope, others)
 
     def _check_health(self) -> None:
         try:

@@ -72,7 +72,8 @@ class Cover:
 
     def _is_waiting(self) -> bool:
         frame = self._rank.guard.interrupter.frame()
-        return bool(frame and errors.is_waiting(frame)) or nccl.device_is_busy()
+        waiting = self._pulse.covered or bool(frame and errors.is_waiting(frame))
+        return waiting or nccl.device_is_busy()
 
 
 def _strength(limit: Limit) -> float:

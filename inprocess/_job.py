@@ -123,6 +123,7 @@ class _Job:
             iteration=plan.attempt,
             mode=Mode.ACTIVE if active else Mode.INACTIVE,
             fault_count=self._faults,
+            planned_restarts=plan.score.planned,
             speaks=plan.rank == 0,
             speaker_was_lost=plan.speaker_was_lost,
         )
@@ -187,7 +188,7 @@ class _Job:
 
     def _coordinates(self) -> bool:
         leader = self._session.member.leader
-        return leader is not None and leader.rank == self._state.initial_rank
+        return leader is not None and leader.rank == self._rank.meeting.me.rank
 
     def _depart(self, error: BaseException) -> None:
         rank, attempt = self._rank, self._attempt

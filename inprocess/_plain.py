@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch.distributed as dist
 
 from inprocess._launch import Launch
+from inprocess._membership.safe_points import Tally
 from inprocess._torch import stores
 from inprocess._torch.stateless import GroupMaker
 from inprocess._watchdog.guard import Gate
@@ -18,12 +19,20 @@ _calls = itertools.count()
 _stores: dict[tuple[int, Launch], dist.Store] = {}
 
 
+class _NoHalt:
+    def __init__(self) -> None:
+        self.tally, self.should_stop = Tally(), False
+
+    def consider(self) -> None:
+        """There is no coordinator."""
+
+
 class PlainAttempt:
     def __init__(self, launch: Launch, config: FaultToleranceConfig) -> None:
         self.scope, self.config, self.timeouts = Gate(), config, Timeouts(config)
         self.scope.pulse.begin(self.timeouts)
         self.timeouts._ranks = self
-        self._reductions = itertools.count()
+        self._reductions, self.halt = itertools.count(), _NoHalt()
         self.state = State(
             rank=launch.rank,
             world_size=launch.world_size,

@@ -16,8 +16,8 @@ from inprocess._garbage import Collector
 from inprocess._launch import Launch
 from inprocess._membership import meeting
 from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Rules
 from inprocess._membership.member import Local, Member
+from inprocess._membership.rules import Rules
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
 from inprocess._reporting.reporter import Reporter
@@ -30,6 +30,7 @@ from inprocess._watchdog.interrupt import history
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import TimeoutError
+from inprocess.memory._vault import Vault
 from inprocess.rank_assignment._chain import Chain, Keys
 from inprocess.rank_assignment._roster import Roster
 from inprocess.state import State
@@ -73,6 +74,7 @@ class Rank:
         )
         self.environment.set(nccl.environment())
         stack.enter_context(self.torch.installed())
+        self.vault = stack.enter_context(contextlib.closing(Vault()))
         stack.callback(self.close_server)
         self._session: Session | None = None
         self.guard = Guard(config, lambda: bool(self._session and self._session.behind))

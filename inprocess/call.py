@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
+from inprocess._membership.safe_points import Tally
 from inprocess._watchdog.guard import Gate
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.config import FaultToleranceConfig
@@ -23,7 +24,16 @@ if TYPE_CHECKING:
 __all__ = ["CallWrapper"]
 
 
+class _Halt(Protocol):
+    tally: Tally
+    should_stop: bool
+
+    def consider(self) -> None: ...
+
+
 class _Attempt(Protocol):
+    @property
+    def halt(self) -> _Halt: ...
     @property
     def scope(self) -> Gate: ...
     @property
@@ -45,7 +55,7 @@ class CallWrapper:
 
     def __init__(self, state: State, last_restart: Restart | None, attempt: _Attempt) -> None:
         self._state, self._last_restart, self._attempt = state, last_restart, attempt
-        self._pulse = attempt.scope.pulse
+        self._pulse, self._tally = attempt.scope.pulse, attempt.halt.tally
         self._timeouts, config = attempt.timeouts, attempt.config
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
         self._fresh_until = 0.0
@@ -76,6 +86,21 @@ class CallWrapper:
             self._pulse.reach(operator.index(step))
         if first or now > self._fresh_until:
             self._refresh(now)
+
+    def safe_point(self) -> None:
+        """Marks a place where the job may restart to take ranks in or out, or learn to stop.
+
+        Every active rank must call it equally often, as at the end of each step.
+        """
+        tally = self._tally
+        tally.reached += 1
+        if tally.reached >= tally.halt_at:
+            self._attempt.halt.consider()
+
+    @property
+    def should_stop(self) -> bool:
+        """After `preemption_signal` on any rank, turns true on all at the same safe point."""
+        return self._attempt.halt.should_stop
 
     @property
     def timeouts(self) -> Timeouts:

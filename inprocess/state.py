@@ -35,6 +35,7 @@ class State:
     """What this rank raised by itself. An error that another rank's fault caused is not shown."""
     fault_count: int = 0
     """How many attempts this rank has ended."""
+    _planned_restarts: int = attrs.field(default=0, repr=False)
     _speaks: bool = attrs.field(default=False, repr=False)
     _speaker_was_lost: bool = attrs.field(default=False, repr=False)
 
@@ -48,7 +49,8 @@ class Restart:
 
     iteration: int
     """The attempt that ended."""
-    cause: Literal["exception", "hang", "loss"]
+    cause: Literal["exception", "hang", "loss", "planned"]
+    """`planned` is no fault: the job took ranks in or out at a safe point."""
     culprits: tuple[int, ...]
     """Launch ranks; the first 16 if there are more."""
     description: str

@@ -11,7 +11,7 @@ import wrapt
 
 from inprocess import _binding
 from inprocess._launch import Launch
-from inprocess._membership.coordinator import Rules
+from inprocess._membership.rules import Rules
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment

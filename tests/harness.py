@@ -152,6 +152,7 @@ class Job(Log):
 
     def start(self, rank, main, env=None):
         sys.stdout.flush()
+        (self.folder / f"{rank}.out").touch()
         if (pid := os.fork()) == 0:
             try:
                 self._become(rank, main, env or {})

@@ -1,15 +1,13 @@
-"""Decides from every rank's report why an attempt ended, and whether it keeps ending so."""
+"""Decides from every rank's report why an attempt ended."""
 
 from collections.abc import Mapping
 from typing import Literal
 
-from inprocess import _text
 from inprocess._membership import messages as m
 
 MOST_CULPRITS = 16
-SAME_EXCEPTION_LIMIT = 3
 
-Kind = Literal["exception", "hang", "loss"]
+Kind = Literal["exception", "hang", "loss", "planned"]
 
 
 class Inquiry:
@@ -27,18 +25,20 @@ class Inquiry:
             rank: report for rank, report in self.reports.items() if report.attempt == attempt
         }
         kind, culprits = self._weigh()
+        if kind == "planned":
+            return m.Cause(attempt, kind, (), self._planned()), set()
         culprits.sort(key=lambda rank: (rank != self.first, rank))
         if not culprits:
             hung = kind == "hang"
             text = "all ranks were waiting in collectives" if hung else "a connection was lost"
         else:
             deed = self._deed(kind, culprits[0])
-            likewise = f", as did {_text.ranks(culprits[1:])}" if culprits[1:] else ""
+            likewise = f", as did {m.named(culprits[1:])}" if culprits[1:] else ""
             text = f"{peers[culprits[0]]} {deed}{likewise}"
         if others := [rank for rank in self.losses if kind != "loss" or rank not in culprits]:
-            more = f", and {_text.ranks(others[1:])} went too" if others[1:] else ""
+            more = f", and {m.named(others[1:])} went too" if others[1:] else ""
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
-        named = tuple(sorted(culprits)[:MOST_CULPRITS])
+        named = tuple(sorted(map(m.slot, culprits))[:MOST_CULPRITS])
         return m.Cause(attempt, kind, named, text, self._places()), set(culprits)
 
     def _places(self) -> str:
@@ -50,7 +50,7 @@ class Inquiry:
             if report.place:
                 groups.setdefault(report.place, []).append(rank)
         parts = [
-            f"{_text.ranks(ranks) if len(ranks) < 3 else f'{len(ranks)} ranks'} in {place}"
+            f"{m.named(ranks) if len(ranks) < 3 else f'{len(ranks)} ranks'} in {place}"
             for place, ranks in sorted(groups.items(), key=lambda group: -len(group[1]))
         ]
         if len(parts) > 8:  # The commonest and the rarest say most.
@@ -61,6 +61,8 @@ class Inquiry:
         """From the surest cause to the likeliest mere effect."""
         if lost := [rank for rank, loss in self.losses.items() if loss.primary]:
             return "loss", lost
+        if self._planned():
+            return "planned", []
         if raised := self._of_kind("raised"):
             return "exception", raised
         stalled = any(r.stalled or r.kind == "timed out" for r in self.reports.values())
@@ -77,6 +79,9 @@ class Inquiry:
             return "exception", [self.first]
         return "hang" if stalled else "loss", []
 
+    def _planned(self) -> str:
+        return next((report.planned for report in self.reports.values() if report.planned), "")
+
     def _of_kind(self, kind: str) -> list[int]:
         return [rank for rank, report in self.reports.items() if report.kind == kind]
 
@@ -92,38 +97,3 @@ class Inquiry:
         hung = f"hung, under {report.limit}" if report.limit else "hung"
         deeds = {"idle": hung, "returned": "returned while others were waiting for it"}
         return deeds.get(report.suspect, "kept the others waiting")
-
-
-def score(
-    before: m.Score, reports: Mapping[int, m.Report], lost: bool, least: int, from_file: bool
-) -> m.Score:
-    """An attempt that lost a rank is not scored, nor one that gave no word of its progress."""
-    step = max((r.step for r in reports.values() if r.step is not None), default=None)
-    firsts = [report.first_step for report in reports.values() if report.first_step is not None]
-    base = min(firsts, default=step) if before.best is None else before.best
-    if base is None or (step is None and from_file):
-        return before
-    best = base if step is None else max(base, step)
-    gained = best - base >= least
-    return m.Score(best, 0 if gained else before.barren + (not lost))
-
-
-class Streaks:
-    """Counts the attempts in a row that each exception has ended."""
-
-    def __init__(self, counts: Mapping[str, int] = {}) -> None:
-        self._counts = counts
-
-    def after(self, cause: m.Cause, reports: Mapping[int, m.Report]) -> "Streaks":
-        own = "raised", "late"
-        signatures = [
-            report.signature
-            for rank, report in reports.items()
-            if (report.kind == "timed out" and cause.kind != "loss")
-            or (cause.kind == "exception" and (rank in cause.culprits or report.kind in own))
-        ]
-        return Streaks({key: self._counts.get(key, 0) + 1 for key in signatures})
-
-    def bug(self) -> str | None:
-        """The signature of an exception that has reached the limit."""
-        return next((key for key, n in self._counts.items() if n >= SAME_EXCEPTION_LIMIT), None)

@@ -3,18 +3,23 @@
 import enum
 import math
 from collections import Counter
+from collections.abc import Mapping
 
-import attrs
 import msgspec
 
 from inprocess import _text
 from inprocess._membership import messages as m
 from inprocess._membership.barrier import Barrier
-from inprocess._membership.causes import SAME_EXCEPTION_LIMIT, Inquiry, Streaks, score
+from inprocess._membership.causes import Inquiry
+from inprocess._membership.desk import Desk
 from inprocess._membership.electorate import Briefer
+from inprocess._membership.lobby import Lobby
 from inprocess._membership.office import Office
+from inprocess._membership.progress import Progress
+from inprocess._membership.register import Register
+from inprocess._membership.rules import Rules
+from inprocess._membership.steward import DRAINED, Steward
 from inprocess.exception import RestartAbort, RestartError
-from inprocess.rank_assignment._chain import Chain
 
 
 class Phase(enum.Enum):
@@ -22,16 +27,6 @@ class Phase(enum.Enum):
     PLAN = "acknowledge the roster"
     RUN = "return"
     FINISH = "acknowledge completion"
-
-
-@attrs.frozen
-class Rules:
-    chain: Chain = Chain()
-    end_on_same_exception: bool = True
-    most_barren: int = 0
-    least_gain: int = 1
-    steps_from_file: bool = False
-    census: bool = False
 
 
 class Coordinator:
@@ -42,29 +37,43 @@ class Coordinator:
         self._rules, self._timing = rules, office.timing
         self._electorate, self._seating = office.electorate, office.seating
         self._briefer = Briefer(self._electorate, office.me)
-        self._inquiry, self._streaks = Inquiry(), Streaks()
-        self._next_streaks, self._score = self._streaks, m.Score()
+        self._register = Register(office, rules.thresholds)
+        self._lobby = Lobby(office, self._register)
+        self._steward = Steward(office, self._register, rules)
+        self._desk = Desk(office, self._steward)
+        past = m.View(()) if office.meeting else office.view  # Each call counts from the start.
+        self._inquiry, self._progress = Inquiry(), Progress(rules, past.score)
+        self._wait_until: float | None = None
         self._speaker = next(iter(self._seating.order), None)
         self._ran = set(self._seating.active)
         self._arrived: set[int] = set()
         self._excused: dict[int, float] = {}
         self._strengths: Counter[float] = Counter()
         self._hold = m.Hold()
-        self._started, self._planned, self._serial = -1, math.inf, 0
+        self._started, self._planned, self._serial = past.started, math.inf, 0
         self._attempt = self._port = 0
-        self._finished = self._known = self._stale = False
+        self._finished = self._known = self._stale = self._closed = False
         self._beat_at = now + self._timing.beat
         self._enter(Phase.GATHER, now)
 
     def received(self, link: int, message: m.Up, now: float) -> None:
-        if isinstance(message, m.Join):
-            if self.office.join(link, message, now):
+        if isinstance(message, m.Visit):
+            self._desk.receive(link, message, now)
+            self._stale |= isinstance(message, m.Drain)
+        elif isinstance(message, m.Join):
+            if message.applies and not self.office.knows(message.peer.rank):
+                self._lobby.apply(link, message)
+            elif self.office.join(link, message, now):
                 self._joined(message, now)
+        elif link in self._lobby.applicants:
+            self._lobby.hear(link, message)
         elif (rank := self._electorate.ranks.get(link)) is not None and not self.office.verdict:
             self._hear(rank, message, now)
         self._advance(now)
 
     def lost(self, link: int, how: m.Break, now: float) -> None:
+        self._lobby.lost(link)
+        self._desk.lost(link)
         if (rank := self.office.lost(link, how, now)) is not None:
             self._absent(rank, now)
         self._advance(now)
@@ -72,9 +81,8 @@ class Coordinator:
     def due(self) -> float:
         if not self.office.acting:
             return self.office.due()
-        return (
-            -math.inf if self._stale else min(self.office.due(), self._barrier.due, self._beat_at)
-        )
+        times = self.office.due(), self._barrier.due, self._beat_at, self._steward.due
+        return -math.inf if self._stale else min(*times, self._wait_until or math.inf)
 
     def tick(self, now: float) -> None:
         self.office.tick(now)
@@ -82,6 +90,9 @@ class Coordinator:
         if not self.office.acting:
             return
         self._dismiss_overdue(now)
+        self._steward.tick(now)
+        if self._wait_until and now >= self._wait_until:
+            self._wait_until = 0.0
         if self._stale:
             self._brief()
         if now >= self._beat_at:
@@ -91,7 +102,9 @@ class Coordinator:
     def _joined(self, join: m.Join, now: float) -> None:
         rank = join.peer.rank
         self._started = max(self._started, join.started)
-        self._planned = min(self._planned, join.planned)
+        if join.planned >= 0 or rank == m.slot(rank):  # A replacement may be newer than the plan.
+            self._planned = min(self._planned, join.planned)
+        self._lobby.cancel_roll()
         self._finished |= join.finished
         self._arrived.discard(rank)
         if self._phase is Phase.FINISH:
@@ -103,6 +116,8 @@ class Coordinator:
             self._electorate.send(rank, self._hold)
 
     def _hear(self, rank: int, message: m.Up, now: float) -> None:
+        if self._steward.hear(rank, message, now):
+            self._stop(now, planned=self._steward.reason)
         match message:
             case m.Arrive(report, keys) if self._phase is not Phase.FINISH:
                 self._stop(now, by=rank)
@@ -124,6 +139,10 @@ class Coordinator:
             case m.Excuse(strength):
                 self._barrier.extend(rank, now)
                 self._excuse(rank, strength)
+            case m.Checked():
+                self._register.checked(rank, message)
+            case m.Roll():
+                self._stale |= self._lobby.answered(rank, message)
             case m.Gone(ranks):
                 self.office.bury_all(ranks)
             case m.Leave():
@@ -138,6 +157,7 @@ class Coordinator:
     def _absent(self, rank: int, now: float) -> None:
         """A spare's absence disturbs nobody, unless a roster that names it is being announced."""
         self._excuse(rank, 0)
+        self._lobby.cancel_roll()
         if self._phase is Phase.PLAN or rank in self._seating.active or rank == self.office.me.rank:
             self._stop(now, loss=True)
 
@@ -145,9 +165,42 @@ class Coordinator:
         self.office.count(now)
         while self.office.buried:
             self._note_burial(*self.office.buried.pop(0), now)
-        if not self.office.acting:
-            return
-        self._announce_hold()
+        if self.office.acting:
+            self._announce_hold()
+            self._let_out(now)
+            self._let_in(now)
+            self._move_on(now)
+        if self.office.verdict:
+            self._lobby.close()
+            self._desk.close(() if self._closed else self._register.kept)
+            self._closed = True
+
+    def _let_out(self, now: float) -> None:
+        """A sick rank goes at once, and so does a drained one if that disturbs nobody."""
+        if self._phase is Phase.PLAN and self._register.leaving:
+            self._stop(now)
+        for rank, text in self._register.leaving.items() if self._phase is Phase.RUN else ():
+            if rank in self.office.dismissed:
+                continue
+            if text != DRAINED:
+                self.office.dismiss(rank, m.Out("evicted", text), now)
+                self._absent(rank, now)
+            elif rank not in self._seating.active and rank != self.office.me.rank:
+                self.office.dismiss(rank, m.Out("discarded", text, for_good=True), now)
+
+    def _let_in(self, now: float) -> None:
+        may_enter = self._phase in (Phase.RUN, Phase.GATHER) and not self._finished
+        for rank, arrival in self._lobby.admit(may_enter).items():
+            self._seating.keys[rank] = arrival.keys
+            self._arrived.add(rank)
+            self._electorate.send(rank, self._hold)
+            self._steward.admitted(now)
+            self._note(f"{self._seating.peers[rank]} has joined as a spare, in place of a lost one")
+        if self._lobby.roll_is_due:
+            self._brief()
+            self._lobby.call_roll()
+
+    def _move_on(self, now: float) -> None:
         if self._phase is Phase.GATHER:
             self._barrier.start_clock(now)
             if self._finished:
@@ -169,6 +222,8 @@ class Coordinator:
     def _note_burial(self, rank: int, loss: m.Loss, now: float) -> None:
         self._absent(rank, now)
         self._barrier.awaited.discard(rank)
+        self._register.buried(rank, loss)
+        self._steward.review_at(now)
         self._stale = True
         if self._phase is not Phase.RUN:
             primary = loss.primary and rank in self._ran and rank not in self._arrived
@@ -176,7 +231,9 @@ class Coordinator:
 
     def _enter(self, phase: Phase, now: float) -> None:
         self._phase = phase
+        self._steward.end()
         if phase is Phase.RUN:
+            self._steward.begin(now)
             timeout = self._timing.completion
             self._barrier = Barrier(self._seating.active, timeout, "completion_timeout")
             return
@@ -187,63 +244,71 @@ class Coordinator:
             self._barrier.start_clock(now)
 
     def _stop(
-        self, now: float, by: int | None = None, loss: bool = False, dump: bool = False
+        self,
+        now: float,
+        by: int | None = None,
+        loss: bool = False,
+        dump: bool = False,
+        planned: str = "",
     ) -> None:
         if self._phase is Phase.RUN:
             self._inquiry.first = by
-            self._electorate.broadcast(m.Stop(loss, dump))
+            self._electorate.broadcast(m.Stop(loss, dump, planned))
         if self._phase in (Phase.RUN, Phase.PLAN):
             self._enter(Phase.GATHER, now)
 
     def _decide(self, now: float) -> None:
+        if leaving := self._register.leaving:
+            self._discard(leaving, now)
+            return
         # If all know of a plan, a dead coordinator may have started it for ranks now dead too.
-        ended = int(max(self._started, self._planned))
+        ended = max(self._started, -1 if self._planned == math.inf else int(self._planned))
         cause, culprits = None, set[int]()
         if ended >= 0:
             cause, culprits = self._inquiry.conclude(ended, self._seating.peers)
-            if self._goes_nowhere(cause, now):
+            lost = cause.kind == "loss" or not self._ran.isdisjoint(self._inquiry.losses)
+            if end := self._progress.judge(cause, self._inquiry.reports, lost):
+                self.office.end(end.kind, end.text, now, end.signature)
                 return
         if self._seat(cause, culprits, now):
             self._attempt = ended + 1
             self._announce(cause, culprits, now)
-
-    def _goes_nowhere(self, cause: m.Cause, now: float) -> bool:
-        """Ends the job if it does. Word of progress, where there is any, settles that."""
-        rules, reports = self._rules, self._inquiry.reports
-        lost = cause.kind == "loss" or not self._ran.isdisjoint(self._inquiry.losses)
-        before = next((report.score for report in reports.values()), self._score)
-        self._score = score(before, reports, lost, rules.least_gain, rules.steps_from_file)
-        tracked = rules.most_barren and any(r.step is not None for r in reports.values())
-        advanced = self._score.best != before.best and not self._score.barren
-        self._next_streaks = (Streaks() if advanced else self._streaks).after(cause, reports)
-        if 0 < rules.most_barren <= self._score.barren:
-            text = f"{self._score.barren} attempts in a row made no progress past step"
-            self.office.end("stop", f"{text} {self._score.best}; in the last, {cause.text}", now)
-        elif rules.end_on_same_exception and not tracked and (bug := self._next_streaks.bug()):
-            text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
-            self.office.end("abort", f"{text}: {cause.text}", now, signature=bug)
-        return self.office.verdict is not None
 
     def _seat(self, cause: m.Cause | None, culprits: set[int], now: float) -> bool:
         """Returns whether the roster stands. Discarded ranks must be gone before it does."""
         try:
             roster = self._seating.propose(self._rules.chain, culprits)
         except (RestartAbort, RestartError) as error:
-            text = _text.one_line(str(error), 2000) + (f", after {cause.text}" if cause else "")
-            self.office.end("error" if isinstance(error, RestartError) else "abort", text, now)
+            if isinstance(error, RestartError) or not self._awaits_replacements(now):
+                text = _text.one_line(str(error), 2000) + (f", after {cause.text}" if cause else "")
+                self.office.end("error" if isinstance(error, RestartError) else "abort", text, now)
             return False
-        discarded = self._electorate.voters.difference(roster.healthy)
-        if not discarded:
-            self._seating.adopt(roster)
-            return True
-        self._briefer.brief(self._seating.view(), discarded)
+        if not self._rules.suffices(roster) and self._awaits_replacements(now):
+            return False
+        if discarded := self._electorate.voters.difference(roster.healthy):
+            self._discard(dict.fromkeys(discarded, "was discarded by the rank policy"), now)
+            return False
+        self._seating.adopt(roster)
+        return True
+
+    def _awaits_replacements(self, now: float) -> bool:
+        if self.office.meeting or not (wait := self._rules.replacement_wait):
+            return False
+        if self._wait_until is None:
+            self._wait_until = now + wait
+            self._note(f"too few ranks are left; waiting up to {wait:g} s for replacements")
+        return now < self._wait_until
+
+    def _discard(self, reasons: Mapping[int, str], now: float) -> None:
+        self._briefer.brief(self._view(), reasons)
         # The coordinator goes last: a successor would not see the others' links close.
-        for rank in sorted(discarded - {self.office.me.rank} or discarded):
-            self.office.dismiss(rank, "discarded", "was discarded by the rank policy", now)
-        return False
+        for rank in sorted(reasons.keys() - {self.office.me.rank} or reasons):
+            self.office.dismiss(
+                rank, m.Out("discarded", reasons[rank], reasons[rank] == DRAINED), now
+            )
 
     def _announce(self, cause: m.Cause | None, culprits: set[int], now: float) -> None:
-        self._serial += 1
+        self._serial, self._wait_until = self._serial + 1, None
         self.office.close_meeting()
         self._enter(Phase.PLAN, now)
         self._brief()
@@ -258,7 +323,7 @@ class Coordinator:
                 active,
                 cause,
                 rank in culprits,
-                self._score,
+                self._progress.next_score,
             )
             if seat == 0:
                 plan = msgspec.structs.replace(
@@ -271,7 +336,9 @@ class Coordinator:
 
     def _start(self, now: float) -> None:
         self._started, self._planned = self._attempt, -1
-        self._inquiry, self._streaks = Inquiry(), self._next_streaks
+        self._inquiry = Inquiry()
+        self._progress.accept()
+        self._stale |= self._register.started()
         self._speaker = self._seating.order[0]
         self._ran, self._arrived = set(self._seating.active), set()
         self._enter(Phase.RUN, now)
@@ -286,13 +353,22 @@ class Coordinator:
         text = f"did not {self._phase.value} within {self._barrier.limit}"
         for rank in self._barrier.overdue(now, self._excused.keys()):
             if rank in self._electorate.links:
-                self.office.dismiss(rank, "evicted", text, now)
+                self.office.dismiss(rank, m.Out("evicted", text), now)
                 self._absent(rank, now)
 
     def _brief(self) -> None:
         self._stale = False
         if not self.office.opening:
-            self._briefer.brief(self._seating.view(), self.office.dismissed)
+            self._briefer.brief(self._view(), self.office.dismissed)
+            self._desk.briefed(self._briefer.line)
+
+    def _view(self) -> m.View:
+        view, fresh = self._register.add_to(self._seating.view()), sorted(self._electorate.fresh)
+        score = self._progress.score
+        return msgspec.structs.replace(view, fresh=tuple(fresh), started=self._started, score=score)
+
+    def _note(self, text: str) -> None:
+        self._electorate.send(self.office.me.rank, m.Notice(text))
 
     def _excuse(self, rank: int, strength: float) -> None:
         if rank in self._excused:

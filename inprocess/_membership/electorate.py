@@ -12,8 +12,10 @@ LINE_LENGTH = 16
 class Electorate:
     """Voters are all who are not known to be dead. Those with a link are present."""
 
-    def __init__(self, voters: Iterable[int], post: m.Post) -> None:
+    def __init__(self, voters: Iterable[int], fresh: Iterable[int], post: m.Post) -> None:
         self.voters = set(voters)
+        self.fresh = self.voters.intersection(fresh)
+        """Until all have heard of these, a quorum must be one with them and one without."""
         self.links: dict[int, int] = {}
         self.ranks: dict[int, int] = {}
         self.fenced_at = -math.inf
@@ -29,8 +31,22 @@ class Electorate:
         return sorted(self.voters - self.links.keys())
 
     def has_quorum(self) -> bool:
-        lead = 2 * len(self.links) - len(self.voters)
-        return lead > 0 or (lead == 0 and min(self.voters, default=-1) in self.links)
+        if self.complete:
+            return True
+        if not self._carries(self.voters, len(self.links)):
+            return False
+        if not self.fresh or not (older := self.voters - self.fresh):
+            return True
+        return self._carries(older, len(older & self.links.keys()))
+
+    def _carries(self, voters: set[int], present: int) -> bool:
+        lead = 2 * present - len(voters)
+        return lead > 0 or (lead == 0 and min(voters, default=-1) in self.links)
+
+    def enrol(self, rank: int, link: int) -> None:
+        self.voters.add(rank)
+        self.fresh.add(rank)
+        self.admit(rank, link)
 
     def admit(self, rank: int, link: int) -> None:
         self.disconnect(rank)
@@ -44,6 +60,7 @@ class Electorate:
     def bury(self, rank: int) -> None:
         self.disconnect(rank)
         self.voters.discard(rank)
+        self.fresh.discard(rank)
 
     def allow_until(self, time: float) -> None:
         self.fenced_at = max(self.fenced_at, time)
@@ -62,7 +79,7 @@ class Briefer:
 
     def __init__(self, electorate: Electorate, me: m.Peer) -> None:
         self._electorate, self._me = electorate, me
-        self._line: tuple[m.Peer, ...] = ()
+        self.line: tuple[m.Peer, ...] = ()
         self._briefed: set[int] = set()
 
     def brief(self, view: m.View, leaving: Iterable[int]) -> None:
@@ -74,8 +91,8 @@ class Briefer:
         hosts = [[peer for peer in peers if peer.rank in staying] for peers in machines.values()]
         line = _spread([peers for peers in hosts if peers])
         line += () if self._me in line else (self._me,)
-        if line != self._line:
-            self._line, self._briefed = line, set()
+        if line != self.line or view.fresh:  # A newcomer has mates, too.
+            self.line, self._briefed = line, set()
         successors = {peer.rank for peer in line}
         for peers in machines.values():
             for peer in peers:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import attrs
 
-from inprocess import _text
 from inprocess._membership import messages as m
+from inprocess._membership.safe_points import Tally
 from inprocess._membership.search import Search
 from inprocess._membership.timing import PAUSE, SKEW, Timing
 
@@ -19,6 +19,8 @@ class Contacts:
     mates: tuple[m.Peer, ...] = ()
     view: m.View | None = None
     gone: dict[int, m.Loss] = attrs.Factory(dict)
+    running: bool = False
+    """The job began without this process."""
 
 
 @attrs.frozen
@@ -43,7 +45,9 @@ class Member:
         self.start: m.Start | None = None
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
-        self.hold = m.Hold()
+        self.hold, self.tally = m.Hold(), Tally()
+        self.notices: list[str] = []
+        self.applying = self._latecomer = contacts.running
         self.fence_at = math.inf
         """When this process must be dead, unless the wrapped call has ended."""
         self.leader: m.Peer | None = None
@@ -61,10 +65,10 @@ class Member:
     @property
     def meeting(self) -> bool:
         """No attempt of this call has been planned, so nobody can be training."""
-        return self.plan is None
+        return self.plan is None and not self._latecomer
 
     def say(self, message: m.Message) -> None:
-        if isinstance(message, m.Arrive | m.Excuse | m.Leave | m.Quit):
+        if isinstance(message, m.Arrive | m.Excuse | m.Checked | m.Preempt | m.Leave | m.Quit):
             self._standing[type(message)] = message
         if isinstance(message, m.Arrive):
             self.start = None
@@ -133,6 +137,7 @@ class Member:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
+                self.applying = False
             case m.Update(line, mates, view):
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
             case m.Plan():
@@ -141,6 +146,7 @@ class Member:
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
+                self.tally = Tally()
                 self._standing.pop(m.Arrive, None)
             case m.Stop():
                 self.stop = message
@@ -150,6 +156,16 @@ class Member:
                     self.say(m.Alive(min(self._local.idle(), 1e9)))
             case m.Hold():
                 self.hold, self._heard = message, now
+            case m.Poll(action=action):
+                self.say(self.tally.poll(message))
+                if action == "stop":  # It must outlive the rank that got the signal.
+                    self._standing[m.Preempt] = m.Preempt()
+            case m.Target():
+                self.tally.aim(message)
+            case m.Roll():
+                self.say(message)
+            case m.Notice(text):
+                self.notices.append(text)
             case m.Finish(known):
                 self._finished, self._may_leave = True, self._may_leave or known
                 self.say(m.Finished(known))
@@ -161,7 +177,7 @@ class Member:
         if not isinstance(verdict, m.Release):
             self.stop = self.stop or m.Stop(loss=False)
         if isinstance(verdict, m.Out):  # The link stays: closing it says that the function ended.
-            if verdict.kind != "discarded" and not self.meeting:
+            if verdict.kind != "discarded" and not self.meeting and not self.applying:
                 self.fence_at = min(self.fence_at, now + self._timing.grace)
         else:
             self.contacts.gone.update(verdict.gone)
@@ -206,8 +222,11 @@ class Member:
         planned = self.plan.attempt if self.plan else -1
         doubts = {rank: until - now for rank, until in self._doubts.items() if until > now}
         me, terms, gone = self._local.me, self._local.terms, dict(self.contacts.gone)
-        self.say(m.Join(me, terms, self._started, planned, self._finished, doubts, gone))
-        for message in list(self._standing.values()):
+        self.say(
+            m.Join(me, terms, self._started, planned, self._finished, doubts, gone, self.applying)
+        )
+        # The arrival goes last, since the last of those settles the roster.
+        for message in sorted(self._standing.values(), key=lambda said: isinstance(said, m.Arrive)):
             self.say(message)
 
     def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:
@@ -239,15 +258,19 @@ class Member:
     def _isolation(self, search: Search) -> m.Verdict:
         if self._may_leave:  # Only the release went missing, and the others may well have left.
             return m.Release({})
+        if self.applying and any(offer.leading for offer in search.offers.values()):
+            return m.Out(
+                "isolated", "was not let in within barrier_timeout: its rank is not vacant"
+            )
         answered = {search.links[link].rank for link in search.offers}
         silent = [peer.rank for peer in search.candidates if peer.rank not in answered]
         if not search.candidates:
             detail = "every rank that could coordinate is dead"
         elif silent:
-            detail = f"no answer from {_text.ranks(silent)}"
+            detail = f"no answer from {m.named(silent)}"
         else:
             detail = "too few ranks answered"
-        when = "within barrier_timeout" if self.meeting else "in time"
+        when = "within barrier_timeout" if self.meeting or self.applying else "in time"
         unconfirmed = ", after all ranks had returned" if self._finished else ""
         return m.Out(
             "isolated", f"found no coordinator with a quorum {when}{unconfirmed}: {detail}"

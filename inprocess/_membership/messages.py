@@ -1,14 +1,20 @@
 """What ranks and their coordinator say to each other.
 
-Every `rank` here is a launch rank, but for `Plan.rank`. The version and the job's id are checked
-once, when a link opens. A link belongs to one coordinator and keeps its order, so no message
-from an earlier term or attempt can overtake a later one.
+A `rank` here names one process for good, but for `Plan.rank`. It is the launch rank, or `slot`; a
+replacement adds a random multiple of `MOST_RANKS`, so that no word of a death can be taken for its.
+
+The version and the job's id are checked once, when a link opens. A link belongs to one coordinator
+and keeps its order, so no message from an earlier term or attempt can overtake a later one.
 """
 
+from collections.abc import Iterable
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from inprocess import _text
+from inprocess._launch import MOST_RANKS
+from inprocess.health_check._ledger import Entry
 from inprocess.rank_assignment._chain import Keys
 
 VERSION = 1
@@ -24,6 +30,19 @@ Ending = Literal["none", "raised", "late", "broken", "timed out"]
 Suspicion = Literal["no", "idle", "busy", "returned"]
 """What an active rank was doing, if it was not waiting in a collective."""
 
+Action = Literal["", "regroup", "stop"]
+"""What all ranks do at the chosen safe point."""
+
+Scope = Literal["rank", "host", "task"]
+
+
+def slot(rank: int) -> int:
+    return rank % MOST_RANKS
+
+
+def named(ranks: Iterable[int]) -> str:
+    return _text.ranks(map(slot, ranks))
+
 
 class Record(Struct, frozen=True, omit_defaults=True):
     pass
@@ -37,15 +56,27 @@ class Peer(Record, frozen=True):
     address: str
     port: int
     pid: int
+    task: str = ""
+    """Its task in a SLURM job array."""
+    kept: bool = False
+    """If it dies, its launcher comes to ask for the job's outcome."""
 
     def __str__(self) -> str:
-        return f"rank {self.rank} ({self.host}, pid {self.pid})"
+        return f"rank {slot(self.rank)} ({self.host}, pid {self.pid})"
 
 
 class Loss(Record, frozen=True):
     text: str
     primary: bool = True
     """Whether it can be why the attempt ended, rather than something that followed."""
+
+
+class Score(Record, frozen=True):
+    best: int | None = None
+    barren: int = 0
+    """Attempts in a row that gained too little."""
+    planned: int = 0
+    """Restarts that were no fault's doing."""
 
 
 class View(Record, frozen=True):
@@ -58,13 +89,16 @@ class View(Record, frozen=True):
     last_ranks: dict[int, int] = {}
     """Of the spares that were once active."""
     former_hosts: dict[int, str] = {}
-    """Of the ranks that earlier rosters lost."""
-
-
-class Score(Record, frozen=True):
-    best: int | None = None
-    barren: int = 0
-    """Attempts in a row that gained too little."""
+    """Of the launch ranks that earlier rosters lost."""
+    fresh: tuple[int, ...] = ()
+    """Voters that some successor may not know of."""
+    ledger: dict[int, Entry] = {}
+    leaving: dict[int, str] = {}
+    drained: tuple[str, ...] = ()
+    kept: tuple[int, ...] = ()
+    started: int = -1
+    """With `score`, for when none is left but replacements that have seen no attempt."""
+    score: Score = Score()
 
 
 class Census(Record, frozen=True):
@@ -89,12 +123,14 @@ class Report(Record, frozen=True):
     step: int | None = None
     score: Score = Score()
     """As the attempt began. A new coordinator learns it from here."""
+    planned: str = ""
 
 
 class Cause(Record, frozen=True):
     attempt: int
-    kind: Literal["exception", "hang", "loss"]
+    kind: Literal["exception", "hang", "loss", "planned"]
     culprits: tuple[int, ...]
+    """Launch ranks."""
     text: str
     places: str = ""
 
@@ -114,6 +150,8 @@ class Join(Message, frozen=True):
     doubts: dict[int, float]
     """For how long each earlier coordinator may still be counting on the sender's vote."""
     gone: dict[int, Loss]
+    applies: bool = False
+    """It is a replacement that no coordinator has welcomed yet."""
 
 
 class Arrive(Message, frozen=True):
@@ -164,6 +202,61 @@ class Quit(Message, frozen=True):
     for_good: bool = False
 
 
+class Checked(Message, frozen=True):
+    """What the sender makes of its own probes, and whom that concerns."""
+
+    entry: Entry
+    scope: Scope = "rank"
+
+
+class Roll(Message, frozen=True):
+    """Each rank sends it back."""
+
+    serial: int
+
+
+class Preempt(Message, frozen=True):
+    pass
+
+
+class Poll(Message, frozen=True):
+    serial: int
+    action: Action
+
+
+class Count(Message, frozen=True):
+    serial: int
+    reached: int
+
+
+class Target(Message, frozen=True):
+    serial: int
+    at: int
+    action: Action
+
+
+class Parked(Message, frozen=True):
+    serial: int
+
+
+class Watch(Message, frozen=True):
+    """From a launcher whose rank is lost: it wants the line of successors, and the verdict."""
+
+    slot: int
+
+
+class Drain(Message, frozen=True):
+    host: str
+    undo: bool = False
+
+
+class Notice(Message, frozen=True):
+    """For the coordinator's own log, or for an operator who asked something."""
+
+    text: str
+    outcome: Literal["", "done", "refused"] = ""
+
+
 class Offer(Message, frozen=True):
     leading: bool
     resigned: bool
@@ -202,6 +295,7 @@ class Start(Message, frozen=True):
 class Stop(Message, frozen=True):
     loss: bool
     dump: bool = False
+    planned: str = ""
 
 
 class Beat(Message, frozen=True):
@@ -236,11 +330,18 @@ class End(Message, frozen=True):
 class Out(Message, frozen=True):
     kind: Literal["discarded", "evicted", "isolated"]
     text: str
+    for_good: bool = False
+    """A replacement would be turned away."""
 
 
-Up = Join | Arrive | Ready | Fault | Returned | Finished | Alive | Excuse | Gone | Leave | Quit
+Visit = Watch | Drain
 Verdict = Release | End | Out
-Down = Offer | Welcome | Update | Plan | Start | Stop | Beat | Hold | Finish | Leave | Verdict
+_OfAttempt = (
+    Arrive | Ready | Fault | Returned | Finished | Alive | Excuse | Preempt | Count | Parked
+)
+Up = Join | _OfAttempt | Checked | Roll | Gone | Leave | Quit | Visit
+_OnAttempt = Plan | Start | Stop | Hold | Poll | Target | Finish
+Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Leave | Verdict
 
 
 class Post(Protocol):

@@ -8,9 +8,10 @@ from typing import cast
 import attrs
 
 from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Coordinator, Rules
+from inprocess._membership.coordinator import Coordinator
 from inprocess._membership.member import Contacts, Local, Member
 from inprocess._membership.office import Office
+from inprocess._membership.rules import Rules
 from inprocess._membership.timing import Timing
 
 

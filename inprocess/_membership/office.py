@@ -1,8 +1,7 @@
 """Whether a would-be coordinator leads, and who belongs to its job: votes, leases, evictions."""
 
 import math
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterable, Mapping
 
 from inprocess import _text
 from inprocess._membership import messages as m
@@ -31,17 +30,20 @@ class Office:
     ) -> None:
         self.me, self.timing = local.me, timing
         self.opening = view is None
-        self.seating = Seating.of(view or m.View(()))
+        self.view = view or m.View(())
+        """As it was when this process stood for office."""
+        self.seating = Seating.of(self.view)
         if view is None:
             self.seating.order = list(range(int(local.terms["WORLD_SIZE"])))
-        self.electorate = Electorate(set(self.seating.order) - self.seating.lost.keys(), post)
+        voters = set(self.seating.order) - self.seating.lost.keys()
+        self.electorate = Electorate(voters, self.view.fresh, post)
         self.leading = self.resigned = False
         self.verdict: m.Release | m.End | None = None
         self.dismissed: dict[int, float] = {}
         self.buried = list(self.seating.lost.items())
         """Deaths that the coordinator has yet to act on."""
-        self._terms, self._post = local.terms, post
-        self._meeting, self._resigned_before = meeting, resigned_before
+        self._terms, self.post = local.terms, post
+        self.meeting, self._resigned_before = meeting, resigned_before
         self._callers: set[int] = set()
         self._epitaphs: dict[int, m.Loss] = {}
         self._untold: set[int] = set()
@@ -65,32 +67,56 @@ class Office:
 
     def opened(self, link: int) -> None:
         self._callers.add(link)
-        self._post.send(link, m.Offer(self.leading, self._resigned_before))
+        self.post.send(link, m.Offer(self.leading, self._resigned_before))
+
+    def knows(self, rank: int) -> bool:
+        return rank in self.seating.peers
+
+    def take_caller(self, link: int) -> bool:
+        """Only a link's first message says what it is for."""
+        new = link in self._callers
+        self._callers.discard(link)
+        return new
+
+    def expect(self, ranks: Iterable[int]) -> None:
+        self._untold.update(ranks)
+
+    def see_out(self, link: int, rank: int) -> None:
+        """Tells the verdict to one that holds no link as a voter."""
+        assert self.verdict is not None
+        self._untold.discard(rank)
+        self.electorate.admit(-abs(link), link)  # Under no rank: two may claim the same.
+        self.post.send(link, self.verdict)
+
+    def vet(self, link: int, join: m.Join) -> bool:
+        """Returns whether an applicant may wait to be let in."""
+        if not self.take_caller(link):
+            return False
+        if problem := self._clash(join):
+            self.post.send(link, m.Out("discarded", f"was turned away: {problem}", for_good=True))
+        return not problem
 
     def join(self, link: int, join: m.Join, now: float) -> bool:
-        if link not in self._callers:
+        if not self.take_caller(link):
             return False
-        self._callers.remove(link)
         rank = join.peer.rank
         if problem := self._clash(join):
             if not self.opening:
-                self._post.send(link, m.Out("evicted", f"was turned away: {problem}"))
+                self.post.send(link, m.Out("evicted", f"was turned away: {problem}"))
                 return False
             self.end("error", problem, now)
         if self.verdict and (problem or rank in self.electorate.voters):
-            self._untold.discard(rank)
-            self.electorate.admit(-abs(link), link)  # Under no rank: two may claim the same.
-            self._post.send(link, self.verdict)
+            self.see_out(link, rank)
             return False
         if rank not in self.electorate.voters or rank in self.dismissed:
-            self._post.send(link, m.Out("evicted", "was left out of the job while it was away"))
+            self.post.send(link, m.Out("evicted", "was left out of the job while it was away"))
             return False
         self.seating.peers[rank] = join.peer
         self.electorate.admit(rank, link)
         self._weigh_doubts(rank, join.doubts, now)
         self.bury_all(join.gone)
         if self.leading:
-            self._post.send(link, m.Welcome())
+            self.post.send(link, m.Welcome())
         return rank in self.electorate.links
 
     def lost(self, link: int, how: m.Break, now: float) -> int | None:
@@ -113,15 +139,13 @@ class Office:
         if rank == self.me.rank and self.leading:
             self.electorate.broadcast(m.Leave(leave.loss))
 
-    def dismiss(
-        self, rank: int, kind: Literal["discarded", "evicted"], text: str, now: float
-    ) -> None:
+    def dismiss(self, rank: int, out: m.Out, now: float) -> None:
         """If its link holds for `notice`, the word has reached its kernel and waits to be read."""
         if rank not in self.dismissed:
             local = self.seating.peers[rank].machine == self.me.machine
             self.dismissed[rank] = now + (SKEW if local else self.timing.notice) + self.timing.grace
-            self.leaving(rank, m.Leave(m.Loss(text, primary=kind == "evicted")))
-            self.electorate.send(rank, m.Out(kind, text))
+            self.leaving(rank, m.Leave(m.Loss(out.text, primary=out.kind == "evicted")))
+            self.electorate.send(rank, out)
 
     def bury_all(self, losses: Mapping[int, m.Loss]) -> None:
         for rank, loss in losses.items():
@@ -169,18 +193,18 @@ class Office:
 
     def _lead(self, now: float) -> None:
         self.leading = True
-        if self._meeting:
+        if self.meeting:
             self.electorate.allow_until(now + self.timing.barrier)
         else:
             self.electorate.allow_until(now + self.timing.notice + self.timing.fence)
         self.electorate.broadcast(m.Welcome())
         for link in sorted(self._callers):
-            self._post.send(link, m.Offer(True, self._resigned_before))
+            self.post.send(link, m.Offer(True, self._resigned_before))
 
     def _weigh_doubts(self, rank: int, doubts: Mapping[int, float], now: float) -> None:
         if rank in self._doubts:  # It has voted here, so it leads no more.
             self._doubts[rank] = min(self._doubts[rank], now)
-        if self.leading or self._meeting:
+        if self.leading or self.meeting:
             return
         for rival, seconds in doubts.items():
             if rival not in self.electorate.links:
@@ -193,19 +217,19 @@ class Office:
 
     def close_meeting(self) -> None:
         """The meeting is over, so its long patience no longer applies."""
-        if self._meeting:
-            self._meeting = self.opening = False
+        if self.meeting:
+            self.meeting = self.opening = False
             self.electorate.fenced_at = -math.inf
 
     def _give_up_on_missing(self, now: float) -> None:
         missing = self.electorate.missing
-        if self._meeting:
+        if self.meeting:
             # One that is alive would later find the others gone, and run the function alone.
             peers = self.seating.peers
             seen = {peers[rank].machine for rank in self.electorate.links}
             if late := [rank for rank in missing if self.opening or peers[rank].machine in seen]:
                 limit = f"barrier_timeout ({self.timing.barrier:g} s)"
-                self.end("timeout", f"{_text.ranks(late)} did not show up within {limit}", now)
+                self.end("timeout", f"{m.named(late)} did not show up within {limit}", now)
                 return
         for rank in missing:
             self._bury(rank, m.Loss("fell silent"))
@@ -223,5 +247,5 @@ class Office:
                 return _text.one_line(f"{join.peer} has {name}={theirs}, but {self.me} has {mine}")
         known = self.seating.peers.get(join.peer.rank, join.peer)
         if (known.machine, known.pid) != (join.peer.machine, join.peer.pid):
-            return f"two processes have RANK={known.rank}: {known} and {join.peer}"
+            return f"two processes have RANK={m.slot(known.rank)}: {known} and {join.peer}"
         return None

@@ -36,20 +36,36 @@ class Seating:
             peers, len(self.active), keys, dict(self.lost), seats, dict(self.former_hosts)
         )
 
-    def propose(self, chain: Chain, culprits: Set[int]) -> Roster:
+    def holders(self) -> dict[int, int]:
+        """The newest process of each launch rank, in the place of the oldest."""
+        return {m.slot(rank): rank for rank in self.order}
+
+    def propose(self, chain: Chain, culprits: Set[int], without: Set[int] = frozenset()) -> Roster:
+        """Policies know launch ranks alone, so the roster is translated there and back."""
+        holders = self.holders()
+        current = set(holders.values())
+        hosts = {slot: self.peers[rank].host for slot, rank in holders.items()}
         roster = Roster(
-            self.order,
-            lost=self.lost,
-            previous=self.order[: len(self.active)],
-            last_ranks=dict(self.last_ranks),
-            culprits=culprits,
-            hosts=self.former_hosts | {rank: self.peers[rank].host for rank in self.order},
+            holders,
+            lost=map(m.slot, current & (self.lost.keys() | without)),
+            previous=map(m.slot, self.order[: len(self.active)]),
+            last_ranks={m.slot(r): seat for r, seat in self.last_ranks.items() if r in current},
+            culprits=map(m.slot, culprits),
+            hosts=self.former_hosts | hosts,
         )
-        return chain.assign(roster, self.keys)
+        keys = {
+            m.slot(r): k for r, k in self.keys.items() if r in current or m.slot(r) not in hosts
+        }
+        roster = chain.assign(roster, keys)
+        order, lost, spares = (
+            [holders[slot] for slot in slots if slot in holders]
+            for slots in (roster.order, roster.lost, roster.spares)
+        )
+        return Roster(order, lost=lost, spares=spares)
 
     def adopt(self, roster: Roster) -> None:
         active = roster.active
-        self.former_hosts |= {rank: self.peers[rank].host for rank in self.lost}
+        self.former_hosts |= {m.slot(rank): self.peers[rank].host for rank in self.lost}
         self.last_ranks |= {rank: seat for seat, rank in enumerate(active)}
         self.order = [*active, *(rank for rank in roster.healthy if rank in roster.spares)]
         self.active, self.lost = set(active), {}
@@ -58,11 +74,12 @@ class Seating:
         ranks = self.order[: len(self.active)]
         active = dict.fromkeys(self.peers[rank].host for rank in ranks)
         hosts = dict.fromkeys(self.peers[rank].host for rank in self.order)
-        return m.Census(tuple(active), tuple(h for h in hosts if h not in active), tuple(ranks))
+        standby = tuple(host for host in hosts if host not in active)
+        return m.Census(tuple(active), standby, tuple(map(m.slot, ranks)))
 
     def promotions(self, ran: Set[int]) -> str:
         """The end of a restart's log line: ", spare 8 as rank 3"."""
         promoted = self.active - ran
         seats = [(rank, seat) for seat, rank in enumerate(self.order) if rank in promoted]
-        shown = [f", spare {rank} as rank {seat}" for rank, seat in seats[:4]]
+        shown = [f", spare {m.slot(rank)} as rank {seat}" for rank, seat in seats[:4]]
         return "".join(shown) + (f" and {len(seats) - 4} more" if len(seats) > 4 else "")

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Rules
 from inprocess._membership.links import Links
 from inprocess._membership.member import Contacts, Local, Member
 from inprocess._membership.node import Node
+from inprocess._membership.rules import Rules
 from inprocess._membership.timing import PAUSE, Timing
 from inprocess.exception import InternalError
 

@@ -84,7 +84,7 @@ class Reporter:
         )
         if self.cycles:
             self.cycles.end(cause.attempt, duration)
-        if self._attribution:
+        if self._attribution and cause.kind != "planned":
             self._attribution.fault()
 
 

@@ -1,7 +1,9 @@
 """What user code says of its progress, and the limit that this puts it under."""
 
 import collections
+import contextlib
 import math
+from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
@@ -56,6 +58,14 @@ class Pulse:
     def begin(self, timeouts: Timeouts) -> None:
         self._began = self._outside_since = monotonic()
         self.timeouts = timeouts
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.covered = True
+        try:
+            yield
+        finally:
+            self.resumed, self.covered = monotonic(), False
 
     def ping(self, timeouts: Timeouts) -> float:
         before, self.pinged = self.pinged, monotonic()

@@ -9,9 +9,9 @@ import random
 import sys
 
 from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Rules
 from inprocess._membership.member import Contacts, Local
 from inprocess._membership.node import Node
+from inprocess._membership.rules import Rules
 from inprocess._membership.timing import PAUSE, Timing
 from inprocess.rank_assignment._chain import Chain
 from inprocess.state import State

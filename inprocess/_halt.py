@@ -1,0 +1,42 @@
+"""What the function's thread does at a safe point, once the coordinator has asked for one."""
+
+import threading
+
+from inprocess._membership import messages as m
+from inprocess._membership.member import Member
+from inprocess._membership.session import Session
+from inprocess._torch import nccl
+from inprocess._watchdog.guard import Scope
+
+
+class Halt:
+    def __init__(self, session: Session, scope: Scope) -> None:
+        self.tally = session.member.tally
+        self.should_stop = False
+        self._session, self._scope = session, scope
+
+    def consider(self) -> None:
+        """Returns if the attempt goes on. The coordinator may change its mind meanwhile."""
+        target = self._next_target(None)
+        while target and target.action and self.tally.reached >= target.at:
+            if target.action == "stop":
+                self.should_stop = True
+                return
+            nccl.synchronize()  # The abort that follows would spoil work still queued.
+            self._session.say(m.Parked(target.serial))
+            target = self._next_target(target)
+        if threading.get_ident() not in self._scope.atomics:
+            self._scope.check()
+
+    def _next_target(self, last: m.Target | None) -> m.Target | None:
+        """`None` if the attempt ends first."""
+
+        def is_news(member: Member) -> bool | None:
+            return self._scope.stopping or self.tally.target not in (None, last) or None
+
+        while not self._scope.stopping:
+            if (target := self.tally.target) not in (None, last):
+                return target
+            with self._scope.pulse.waiting():
+                self._session.wait(is_news)
+        return None

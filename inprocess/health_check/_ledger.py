@@ -1,0 +1,88 @@
+"""The record of each launch rank's health, and the pure function that moves it."""
+
+import enum
+
+import attrs
+import msgspec
+from msgspec.structs import replace
+
+
+class Health(enum.Enum):
+    HEALTHY = "HEALTHY"
+    SUSPECT = "SUSPECT"
+    DEAD = "DEAD"
+    RESTARTING = "RESTARTING"
+    """A new process has applied for the rank, and has yet to pass its health checks."""
+    STALE = "STALE"
+    """It is back, but holds no current state."""
+    RETIRED = "RETIRED"
+
+    @property
+    def absent(self) -> bool:
+        return self in (Health.DEAD, Health.RESTARTING, Health.RETIRED)
+
+
+class Event(enum.Enum):
+    PASSED = enum.auto()
+    FAILED = enum.auto()
+    """A probe erred or timed out."""
+    LOST = enum.auto()
+    """A probe made a definite finding, or the process is gone."""
+    APPLIED = enum.auto()
+    ADMITTED = enum.auto()
+    STARTED = enum.auto()
+
+
+@attrs.frozen
+class Thresholds:
+    failures: int = 3
+    passes: int = 2
+    replacements: int = 5
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    health: Health = Health.HEALTHY
+    finding: str = ""
+    failures: int = 0
+    """In a row, as are `passes`."""
+    passes: int = 0
+    replacements: int = 0
+
+
+def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> Entry:
+    """An event that means nothing in the entry's state leaves it as it is."""
+    match entry.health, event:
+        case Health.RETIRED, _:
+            return entry
+        case Health.DEAD, Event.APPLIED:
+            spent = entry.replacements >= limits.replacements
+            return replace(entry, health=Health.RETIRED if spent else Health.RESTARTING)
+        case Health.DEAD, _:
+            return entry
+        case _, Event.LOST:
+            return replace(entry, health=Health.DEAD, finding=finding or entry.finding)
+        case Health.RESTARTING, Event.ADMITTED:
+            return Entry(Health.STALE, replacements=entry.replacements + 1)
+        case Health.RESTARTING, _:
+            return entry
+        case Health.STALE, Event.STARTED:
+            return replace(entry, health=Health.SUSPECT if entry.finding else Health.HEALTHY)
+        case _, Event.FAILED:
+            return _after_failure(entry, limits, finding)
+        case _, Event.PASSED if entry.finding:
+            return _after_pass(entry, limits)
+    return entry
+
+
+def _after_failure(entry: Entry, limits: Thresholds, finding: str) -> Entry:
+    failures = entry.failures + 1
+    doubted = Health.STALE if entry.health is Health.STALE else Health.SUSPECT
+    health = Health.DEAD if failures >= limits.failures else doubted
+    return Entry(health, finding or "a probe failed", failures, 0, entry.replacements)
+
+
+def _after_pass(entry: Entry, limits: Thresholds) -> Entry:
+    if entry.passes + 1 < limits.passes:
+        return replace(entry, failures=0, passes=entry.passes + 1)
+    health = Health.STALE if entry.health is Health.STALE else Health.HEALTHY
+    return Entry(health, replacements=entry.replacements)

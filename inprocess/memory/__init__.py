@@ -1,0 +1,1 @@
+"""Training state that outlives an attempt."""
