@@ -10,13 +10,15 @@ import attrs
 
 from inprocess import _text
 from inprocess._attempt import Attempt, Function, raise_unhealthy
-from inprocess._launch import tell_launcher
 from inprocess._membership import addresses
 from inprocess._membership import messages as m
+from inprocess._membership.meeting import TooLate
 from inprocess._membership.member import Member
 from inprocess._rank import Rank, Setup, log
+from inprocess._standing import Teller
 from inprocess._torch.stores import Server
 from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
+from inprocess.health_check._leftovers import Leftovers
 from inprocess.rank_assignment import RankDiscarded
 from inprocess.rank_assignment._chain import Keys
 from inprocess.state import Mode, State
@@ -31,11 +33,12 @@ _ENDINGS = {
 
 
 def run(setup: Setup, function: Function) -> Any:
-    pid = os.getpid()
-    tell_launcher(setup.launch.rank, "entered")
-    stack = contextlib.ExitStack()
+    pid, teller, stack = os.getpid(), Teller(), contextlib.ExitStack()
+    teller.tell(calls=teller.standing.calls + 1, outcome="")
     try:
-        return _Job(Rank(setup, stack), function).run()
+        return _Job(Rank(setup, teller, stack), function).run()
+    except TooLate:
+        return None  # As a spare would have.
     finally:
         if os.getpid() == pid:  # A child that the function forked may exit through here.
             stack.close()
@@ -52,6 +55,7 @@ class _Job:
             initial_world_size=launch.world_size,
         )
         self._attempt: Attempt | None = None
+        self._leftovers: Leftovers | None = None
         self._faults = 0
         self._keys: Keys = ()
         if launch.world_size == 1 and not os.environ.get("LOCAL_RANK"):
@@ -67,12 +71,14 @@ class _Job:
             raise
         self._rank.disconnect()
         self._rank.run_hooks("completion", self._state)
-        if attempt.exit:
+        if attempt and attempt.exit:
             raise attempt.exit
-        return attempt.result
+        return attempt.result if attempt else None
 
-    def _run_attempts(self) -> Attempt:
+    def _run_attempts(self) -> Attempt | None:
+        """Returns the last one. A replacement may have come too late for any."""
         report = m.Report()
+        self._screen()
         while start := self._arrive(report):
             stopped_at = self._close_inquiry(start[0])
             on_entry = functools.partial(self._rank.reporter.attempt_began, start[0], stopped_at)
@@ -80,11 +86,32 @@ class _Job:
             if attempt.run(self._function, on_entry) and self._all_returned():
                 break
             report = self._recover(attempt)
-        if self._attempt is None:
-            raise InternalError("The job was reported complete before it began.")
-        tell_launcher(self._state.initial_rank, "completed")
-        self._attempt.end(aborted=False)
+        if not self._session.member.applying:
+            self._rank.teller.tell(outcome="completed")
+        if self._attempt and self._leftovers:
+            self._attempt.end(aborted=False)
+            self._leftovers.report_children()
         return self._attempt
+
+    def _screen(self) -> None:
+        """A rank that is sick from the start still arrives: the first meeting needs them all."""
+        try:
+            self._run_health_hooks()
+        except RestartError as error:
+            self._rank.health.condemn(error)
+
+    def _run_health_hooks(self) -> None:
+        try:
+            self._rank.run_hooks("health_check", self._state)
+        except Exception as error:
+            raise_unhealthy(error)
+
+    def _check_hardware(self) -> None:
+        rank = self._rank
+        rank.health.before_attempt(rank.is_first_of_host)
+        rank.teller.tell(seen=tuple(sorted(rank.seen)))
+        if rank.health.error and self._session.member.applying:
+            raise rank.health.error
 
     def _arrive(self, report: m.Report) -> tuple[m.Plan, m.Start] | None:
         """Returns `None` if it turns out that all had returned."""
@@ -92,6 +119,7 @@ class _Job:
         if member.verdict:
             self._obey_verdict()
             return None
+        self._check_hardware()
         chain = rank.setup.rules.chain
         ask = functools.partial(chain.keys, self._state, self._keys)
         self._keys = rank.call_alone("rank_assignment", ask)
@@ -129,6 +157,7 @@ class _Job:
         )
         if self._attempt:
             self._rank.torch.reenter(before, self._state)
+        self._leftovers = Leftovers(self._rank.setup.config, self._rank.vault.kept_bytes)
         self._attempt = Attempt(self._rank, self._state, plan, start)
         return self._attempt
 
@@ -167,38 +196,40 @@ class _Job:
             fault_count=self._faults + (raised or hung),
         )
         self._rank.run_hooks("finalize", self._state)
-        try:
-            self._rank.run_hooks("health_check", self._state)
-        except Exception as error:
-            raise_unhealthy(error)
+        if self._leftovers:
+            self._leftovers.await_gpu_memory()
+            self._leftovers.report_children()
+        self._run_health_hooks()
         return report
 
     def _obey_verdict(self) -> None:
         verdict = self._session.member.verdict
         if isinstance(verdict, m.Out):
+            if self._rank.health.error:
+                raise self._rank.health.error
             error = TimeoutError if verdict.kind == "isolated" else RankDiscarded
             raise error(f"{self._rank.meeting.me} {verdict.text}.")
         if isinstance(verdict, m.End):
             attempt = self._attempt
             if attempt and verdict.signature and attempt.report().signature == verdict.signature:
                 raise attempt.evidence.error or InternalError(verdict.text)
-            if verdict.kind == "stop" and self._coordinates():  # Python prints no SystemExit.
+            if verdict.kind == "stop" and self._rank.coordinates:  # Python prints no SystemExit.
                 log.error("inprocess: the job ends with code 93: %s.", verdict.text.rstrip("."))
             raise _ENDINGS[verdict.kind](f"The job ends: {verdict.text}")
-
-    def _coordinates(self) -> bool:
-        leader = self._session.member.leader
-        return leader is not None and leader.rank == self._rank.meeting.me.rank
 
     def _depart(self, error: BaseException) -> None:
         rank, attempt = self._rank, self._attempt
         self._say_farewell(error)
         if attempt:
             attempt.end(aborted=True)
-        if self._session.member.verdict:
+        if verdict := self._session.member.verdict:
             rank.disconnect()
+        if isinstance(verdict, m.End):
+            rank.teller.tell(outcome="ended")
+        elif isinstance(verdict, m.Out) and verdict.for_good:
+            rank.teller.tell(outcome="refused")
         try:
-            speaks = isinstance(self._session.member.verdict, m.End) and self._coordinates()
+            speaks = isinstance(verdict, m.End) and self._rank.coordinates
             state = attrs.evolve(self._state, mode=Mode.TERMINATED, speaks=speaks)
             rank.run_hooks("terminate", state)
         except Exception:

@@ -1,15 +1,12 @@
-"""What the launcher told this process, and what this process tells `inprocess run`."""
+"""What the launcher told this process."""
 
-import contextlib
-import os
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Self
 
 import attrs
 
 from inprocess._values import whole_number
 
-OUTCOME_FILE = "_INPROCESS_OUTCOME_FILE"
 MOST_RANKS = 1 << 20
 
 
@@ -44,10 +41,3 @@ class Launch:
                 "set them to a free port on rank 0's host."
             )
         return self.master
-
-
-def tell_launcher(rank: int, word: Literal["entered", "completed"]) -> None:
-    """Exit codes alone cannot tell a job that completed from one whose ranks gave up quietly."""
-    if path := os.environ.get(OUTCOME_FILE):
-        with contextlib.suppress(OSError), open(path, "a") as file:
-            file.write(f"{rank} {word}\n")

@@ -4,23 +4,26 @@ import contextlib
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
 import attrs
 
-from inprocess import _blame, _forks, _process
+from inprocess import _blame, _forks, _preemption, _process
 from inprocess._environment import Environment
 from inprocess._garbage import Collector
 from inprocess._launch import Launch
 from inprocess._membership import meeting
 from inprocess._membership import messages as m
+from inprocess._membership.card import Display
 from inprocess._membership.member import Local, Member
 from inprocess._membership.rules import Rules
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
 from inprocess._reporting.reporter import Reporter
+from inprocess._standing import Teller
 from inprocess._threads import await_abandoned, call_within
 from inprocess._torch import nccl
 from inprocess._torch.runtime import Runtime
@@ -30,6 +33,7 @@ from inprocess._watchdog.interrupt import history
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import TimeoutError
+from inprocess.health_check._monitor import Monitor
 from inprocess.memory._vault import Vault
 from inprocess.rank_assignment._chain import Chain, Keys
 from inprocess.rank_assignment._roster import Roster
@@ -39,6 +43,8 @@ from inprocess.timeouts import Timeouts
 T = TypeVar("T")
 
 log = logging.getLogger("inprocess")
+_seen: dict[int, set[str]] = {}
+"""By pid, the devices and links that were up in this call or an earlier one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -56,11 +62,12 @@ class Setup:
 class Rank:
     """All that it starts or changes is undone when `stack` closes."""
 
-    def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
-        self.setup, config = setup, setup.config
+    def __init__(self, setup: Setup, teller: Teller, stack: contextlib.ExitStack) -> None:
+        self.setup, self.teller, config = setup, teller, setup.config
         self.attempt: Scope | None = None
         self.server: Server | None = None
         self._said_out, self._hold = False, m.Hold()
+        self._shown: tuple[object, ...] = ()
         _process.configure(config, stack)
         self.timeouts = Timeouts(config)
         self.torch = Runtime(lambda port: self.meeting.vacate(port))
@@ -79,9 +86,18 @@ class Rank:
         self._session: Session | None = None
         self.guard = Guard(config, lambda: bool(self._session and self._session.behind))
         stack.enter_context(self.guard.running())
+        self._display = stack.enter_context(contextlib.closing(Display(config.rendezvous_file)))
         stack.enter_context(_forks.closing(self._descriptors))
         self.session = self._session = self._open_session()
         stack.callback(self.disconnect)
+        self.seen = _seen.setdefault(os.getpid(), set(teller.standing.seen))
+        self.health = Monitor(config, self.seen, self.session.say)
+        stack.enter_context(self.health.running())
+        if config.preemption_signal:
+            say = functools.partial(self.session.say, m.Preempt())
+            request = functools.partial(self.guard.orders.put, say)
+            stack.enter_context(_preemption.handled(config.preemption_signal, request))
+            teller.tell(preemption=int(config.preemption_signal))
         self.reporter = Reporter(config, self.meeting.job, self._stop_for_good, stack)
         if self.reporter.cycles:
             self.environment.set({"NVRX_CURRENT_CYCLE_INFO": self.reporter.cycles.link})
@@ -134,6 +150,28 @@ class Rank:
             self.guard.may_cover()
         if member.stop and (attempt := self.attempt):
             attempt.stop()
+        while member.notices:
+            log.warning("inprocess: %s.", member.notices.pop(0))
+        self._show_card(member)
+
+    @property
+    def coordinates(self) -> bool:
+        return self.session.member.leader == self.meeting.me
+
+    def is_first_of_host(self) -> bool:
+        me, member = self.meeting.me, self.session.member
+        if not member.contacts.mates:
+            return member.applying or os.environ.get("LOCAL_RANK", "").strip() in ("", "0")
+        earlier = [p for p in member.contacts.mates if p.host == me.host and p.rank < me.rank]
+        return all(map(meeting.is_dead, earlier))
+
+    def _show_card(self, member: Member) -> None:
+        line, joined = member.contacts.line, bool(member.contacts.mates)
+        leading = joined and member.leader == self.meeting.me
+        if (line, joined, leading) != self._shown:
+            self._shown, card = (line, joined, leading), self.meeting.card(line)
+            self._display.show(card, leading)
+            self.teller.tell(card=card, joined=not member.applying)
 
     def resumed(self) -> None:
         self.guard.interrupter.probe()
@@ -168,7 +206,8 @@ class Rank:
 
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []
-        return [*links, self.guard.watchdog.ring, *([self.server.fd] if self.server else [])]
+        server = [self.server.fd] if self.server else []
+        return [*links, self.guard.watchdog.ring, self._display.fd, *server]
 
 
 @attrs.frozen

@@ -155,6 +155,27 @@ def fatal_signal(value: object) -> signal.Signals:
     raise ValueError("is not a signal that can end a rank. Write a name ('SIGTERM') or '15'.")
 
 
+def catchable_signal(value: object) -> signal.Signals:
+    with contextlib.suppress(ValueError):
+        if (found := fatal_signal(value)) is not signal.SIGKILL:
+            return found
+    raise ValueError("is not a signal that can be handled. Write a name ('SIGUSR1') or '15'.")
+
+
+def path_template(field: str) -> Callable[[Any], str]:
+    def parse(value: object) -> str:
+        if field not in (template := text(value)):
+            raise ValueError(f"lacks {field}, which stands for the name of each device.")
+        return template
+
+    return parse
+
+
+def paths(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple) else text(value).split(",")
+    return tuple(filter(None, map(text, parts)))
+
+
 def ports(value: object) -> tuple[int, int]:
     """The first and the last port of a range."""
     if isinstance(value, range) and value:

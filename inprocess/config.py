@@ -117,6 +117,64 @@ class FaultToleranceConfig:
     checkpoint_iteration_file: str | None = _maybe(
         values.text, "A file whose integer is the job's progress, in place of pinged steps."
     )
+    node_health_check_interval: float | None = _option(
+        5, values.duration, "How often the GPU and the network are checked during an attempt."
+    )
+    health_check_timeout: float = _option(10, values.period, "The limit on each built-in check.")
+    max_failed_probes: int = _option(
+        3, values.count, "A rank is dead once this many rounds of checks in a row give no answer."
+    )
+    min_passed_probes: int = _option(2, values.count, "Good rounds in a row that clear a suspect.")
+    enable_gpu_healthcheck: bool = _option(
+        True, values.flag, "Asks NVML for the GPU's recovery action and the state of its NVLinks."
+    )
+    gpu_memory_tolerance_mb: int = _option(
+        512, values.tally, "The MiB that an aborted attempt may leave on the GPU."
+    )
+    gpu_memory_poll_interval: float = _option(2, values.period, "How often that is looked at.")
+    gpu_memory_reclaim_timeout: float = _option(50, values.delay, "The longest wait for it.")
+    enable_nic_healthcheck: bool = _option(True, values.flag, "Fails a port that left `ACTIVE`.")
+    link_state_path_template: str = _option(
+        "/sys/class/infiniband/{nic}/ports/1/state",
+        values.path_template("{nic}"),
+        "Where a port's state is read.",
+    )
+    enable_nic_monitor: bool = _option(
+        False, values.flag, "Watches `link_downed` of the NIC nearest to the GPU."
+    )
+    link_down_path_template: str = _option(
+        "/sys/class/infiniband/{dev_name}/ports/1/counters/link_downed",
+        values.path_template("{dev_name}"),
+        "Where that counter is read.",
+    )
+    pci_topo_file: str | None = _maybe(
+        values.text, "An NCCL topology file that says which NIC is nearest. Unset, sysfs does."
+    )
+    enable_dist_storage_healthcheck: bool = _option(
+        False, values.flag, "Lustre must be healthy, and Lustre and NFS mounts must answer."
+    )
+    storage_healthcheck_path: tuple[str, ...] | None = _maybe(
+        values.paths, "Paths that must be readable, with commas between them."
+    )
+    segment_health_check_dir: str | None = _maybe(
+        values.text, "Holds the files that exclude tasks of a SLURM job array."
+    )
+    check_remaining_processes: bool = _option(
+        False, values.flag, "Logs the child processes that an attempt leaves behind."
+    )
+    grow: bool = _option(
+        False, values.flag, "Restarts at a safe point when a replacement could be put to work."
+    )
+    max_replacements: int = _option(5, values.tally, "One more than this retires a launch rank.")
+    replacement_timeout: float = _option(
+        0, values.delay, "How long a job with too few ranks waits for replacements before it ends."
+    )
+    rendezvous_file: str | None = _maybe(
+        values.text, "A file on shared storage through which a host that comes back finds the job."
+    )
+    preemption_signal: signal.Signals | None = _maybe(
+        values.catchable_signal, "On any rank, makes `call.should_stop` true on all."
+    )
     attribution_endpoint: str | None = _maybe(values.url, "The attribution service.")
     attribution_stop_action: str = _option(
         "log", values.one_of("log", "no-restart"), "On its `STOP`: `log`, or `no-restart`."

@@ -33,6 +33,4 @@ class RestartAbort(BaseException):
 class JobStopped(RestartAbort, SystemExit):
     """Running the job again would not help. Uncaught, it exits with code 93."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.code = 93
+    code = 93

@@ -9,13 +9,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import attrs
 import wrapt
 
-from inprocess import _binding
+from inprocess import _binding, _schedulers
+from inprocess._environment import Environment
 from inprocess._launch import Launch
 from inprocess._membership.rules import Rules
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
 from inprocess.exception import RestartError
+from inprocess.health_check._monitor import thresholds
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import _hot_spares
 from inprocess.rank_assignment._chain import Chain
@@ -92,7 +94,14 @@ class Wrapper:
         return wrapt.FunctionWrapper(fn, self._call)
 
     def _call(self, fn: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        function = _binding.bind(fn, args, kwargs)
+        function, environment = _binding.bind(fn, args, kwargs), Environment()
+        environment.set(_schedulers.variables(os.environ))
+        try:
+            return self._run(function)
+        finally:
+            environment.restore()
+
+    def _run(self, function: Callable[[CallWrapper], Any]) -> Any:
         config = self._configure()
         if not config.enabled:
             from inprocess._plain import PlainAttempt
@@ -120,15 +129,20 @@ class Wrapper:
             del _calls[pid]
 
     def _rules(self, config: FaultToleranceConfig) -> Rules:
-        limited = any(isinstance(hook, RetryController) for hook in self._hooks["initialize"])
+        limits = [hook for hook in self._hooks["initialize"] if isinstance(hook, RetryController)]
         policies = _hot_spares.configure(self._policies, config)
         return Rules(
             Chain(policies),
-            end_on_same_exception=not limited,
+            end_on_same_exception=not limits,
             most_barren=config.max_no_progress_cycles,
             least_gain=config.min_progress_iterations,
             steps_from_file=bool(config.checkpoint_iteration_file),
             census=bool(config.cycle_info_dir),
+            thresholds=thresholds(config),
+            grow=config.grow,
+            replacement_wait=config.replacement_timeout,
+            least_ranks=max((limit.min_world_size for limit in limits), default=1),
+            least_active=max((limit.min_active_world_size for limit in limits), default=1),
         )
 
     def _configure(self) -> FaultToleranceConfig:

@@ -21,6 +21,8 @@ def options_page():
         value, timed = field.default, field.metadata["parse"] in (duration, delay, period)
         if isinstance(value, bool):
             return "on" if value else "off"
+        if isinstance(value, str) and "/" in value:
+            return f"`{value}`"
         if isinstance(value, signal.Signals):
             return value.name
         return "" if value is None else f"{value} s" if timed else value
@@ -35,6 +37,10 @@ def options_page():
 
 def test_table_of_options_is_current():
     assert OPTIONS.read_text() == options_page(), "run `make docs`"
+
+
+def test_batch_script_is_the_one_that_is_tested():
+    assert (ROOT / "examples/train.sbatch").read_text() in (ROOT / "docs/launchers.md").read_text()
 
 
 def pictures():

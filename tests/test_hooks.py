@@ -39,6 +39,7 @@ def test_order_of_hooks_on_active_ranks_and_spares(run):
     start = ["initialize", "health_check"]
     for rank in range(3):
         assert names(job, rank) == [
+            "health_check",
             *start,
             "abort",
             "finalize",
@@ -52,7 +53,7 @@ def test_order_of_hooks_on_active_ranks_and_spares(run):
 def test_terminate_runs_on_the_rank_that_leaves(run):
     job = run(usual(lambda: sys.exit(3)), hooks=recording)
     assert job.codes == {0: 0, 1: 3, 2: 0}
-    assert names(job, 1)[2:] == ["abort", "terminate"]
+    assert names(job, 1)[3:] == ["abort", "terminate"]
     assert job.by_rank("hook", "mode")[1] == Mode.TERMINATED.name
     assert "left after SystemExit: 3" in job.last["description"]
 

@@ -5,20 +5,21 @@ import ipaddress
 import os
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from inprocess import _sockets
 from inprocess.exception import RestartError, TimeoutError
 
+_POD_PATIENCE = 120.0
+
 
 def resolve(name: str) -> str:
     """The address at which other hosts reach `name`."""
-    try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise RestartError(f"MASTER_ADDR={name!r} cannot be resolved: {error}.") from None
+    found = _look_up(name)
     # IPv4 first: resolvers differ in their order, and all ranks must choose alike.
     address = str(min(found, key=lambda info: info[0] != socket.AF_INET)[4][0])
     if ipaddress.ip_address(address).is_unspecified:
@@ -28,6 +29,18 @@ def resolve(name: str) -> str:
     if own_name and ipaddress.ip_address(address).is_loopback and not _single_host():
         return _default_address() or address
     return address
+
+
+def _look_up(name: str) -> Sequence[tuple[Any, ...]]:
+    """In Kubernetes, a pod's name appears only once that pod has started."""
+    deadline = time.monotonic() + (_POD_PATIENCE if "JOB_COMPLETION_INDEX" in os.environ else 0)
+    while True:
+        try:
+            return socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            if time.monotonic() >= deadline:
+                raise RestartError(f"MASTER_ADDR={name!r} cannot be resolved: {error}.") from None
+        time.sleep(0.5)
 
 
 def _single_host() -> bool:

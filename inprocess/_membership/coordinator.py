@@ -170,6 +170,8 @@ class Coordinator:
             self._let_out(now)
             self._let_in(now)
             self._move_on(now)
+        if self.office.acting:
+            self._let_in(now)  # Nobody enters while a roster is being announced.
         if self.office.verdict:
             self._lobby.close()
             self._desk.close(() if self._closed else self._register.kept)

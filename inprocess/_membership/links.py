@@ -42,14 +42,15 @@ class _Link:
 class Links:
     """Not thread-safe, but for `wait` and `wake`."""
 
-    def __init__(self, listener: socket.socket, job: str, timing: Timing) -> None:
-        listener.setblocking(False)
+    def __init__(self, listener: socket.socket | None, job: str, timing: Timing) -> None:
         self._listener, self._timing = listener, timing
         self._greeting = f"inprocess/{m.VERSION} {job}".encode()
         self._poller = select.epoll()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poller.register(self._bell, select.EPOLLIN)
-        self._poller.register(listener, select.EPOLLIN)
+        if listener:
+            listener.setblocking(False)
+            self._poller.register(listener, select.EPOLLIN)
         self._numbers = itertools.count(1)
         self._links: dict[int, _Link] = {}
         self._wires: dict[int, tuple[Wire, _Link | None]] = {}
@@ -59,7 +60,7 @@ class Links:
         self._accept_at = math.inf
 
     def descriptors(self) -> list[int]:
-        return [self._listener.fileno(), *self._wires]
+        return [*([self._listener.fileno()] if self._listener else []), *self._wires]
 
     def dial(self, peer: m.Peer) -> int:
         link, nonce = _Link(next(self._numbers), dialled=True), os.urandom(8).hex().encode()
@@ -93,8 +94,8 @@ class Links:
         for fd in ready:
             if fd == self._bell:
                 os.eventfd_read(fd)
-            elif fd == self._listener.fileno():
-                self._accept(now)
+            elif self._listener and fd == self._listener.fileno():
+                self._accept(self._listener, now)
             elif fd in self._wires:
                 wire, link = self._wires[fd]
                 wire.write()
@@ -102,7 +103,8 @@ class Links:
         yield from self._expire(now)
 
     def close(self, reset: bool) -> None:
-        self._listener.close()
+        if self._listener:
+            self._listener.close()
         for wire, _ in self._wires.values():
             wire.close(reset)
         self._wires.clear()
@@ -120,16 +122,16 @@ class Links:
         wire.write(self._greeting + b" " + greeting)
         return wire
 
-    def _accept(self, now: float) -> None:
+    def _accept(self, listener: socket.socket, now: float) -> None:
         while True:
             try:
-                sock = self._listener.accept()[0]
+                sock = listener.accept()[0]
             except BlockingIOError:
                 return
             except ConnectionError:
                 continue
             except OSError:  # Out of descriptors: rest until some idle connections have expired.
-                self._poller.modify(self._listener, 0)
+                self._poller.modify(listener, 0)
                 self._accept_at = now + 0.1
                 return
             wire = Wire(sock, self._poller, limit=256)
@@ -189,7 +191,7 @@ class Links:
             link.mail, self._expiry[link] = None, now + self._timing.notice
 
     def _expire(self, now: float) -> Iterator[Event]:
-        if now >= self._accept_at:
+        if self._listener and now >= self._accept_at:
             self._accept_at = math.inf
             self._poller.modify(self._listener, select.EPOLLIN)
         while self._failed:

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import resource
+import secrets
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -16,10 +17,11 @@ from typing import Any
 import attrs
 import msgspec
 
-from inprocess import _text
-from inprocess._launch import Launch
-from inprocess._membership import addresses
+from inprocess import _standing, _text
+from inprocess._launch import MOST_RANKS, Launch
+from inprocess._membership import addresses, visitor
 from inprocess._membership import messages as m
+from inprocess._membership.card import Card, read_card
 from inprocess._membership.member import Contacts, Member
 from inprocess._threads import call_within
 from inprocess.config import FaultToleranceConfig
@@ -27,6 +29,7 @@ from inprocess.exception import RestartError, TimeoutError
 
 StoreFactory = Callable[..., Any]
 _YEAR = 365 * 86400.0
+_PROBE_PATIENCE = 5.0
 
 
 class _Invitation(m.Record, frozen=True):
@@ -45,6 +48,12 @@ class _Past:
 
 
 _pasts: dict[tuple[int, Launch], _Past] = {}
+_missed: dict[tuple[int, Launch], int] = {}
+"""How many of the job's calls a replacement has come too late for."""
+
+
+class TooLate(Exception):
+    """This process is a replacement, and the job is past the call that it has reached."""
 
 
 class Meeting:
@@ -64,15 +73,22 @@ class Meeting:
         past = _pasts.get(self._key)
         if past and not past.contacts:
             raise RestartError("This rank left the job in an earlier call, and cannot rejoin it.")
+        self._heartbeat = config.heartbeat_timeout
+        running = None if past else self._find_running(config)
         stack.callback(self._close_store)
         _make_room(launch.world_size, stack)
-        address = past.me.address if past else self._address(config, store_kwargs)
+        address = past.me.address if past else self._address(config, store_kwargs, running)
         prefer = past.me.port if past else 0
         self.listener = stack.enter_context(self._listen(address, config, store_kwargs, prefer))
         host = config.node_name or socket.gethostname()
-        self.me = _introduce(launch.rank, host, address, self.listener.getsockname()[1])
+        rank = launch.rank + (MOST_RANKS * (1 + secrets.randbits(40)) if running else 0)
+        rank = past.me.rank if past else rank
+        self.me = _introduce(rank, host, address, self.listener.getsockname()[1])
         if past and past.contacts:
             self._job, self._calls, self.contacts = past.job, past.calls + 1, past.contacts
+        elif running:
+            self._job, self._calls = running.job, _missed[self._key] - 1
+            self.contacts = Contacts(running.line, running=True)
         else:
             invitation = self._first(store_factory, dict(store_kwargs))
             self._job, self._calls = invitation.job, 0
@@ -80,7 +96,10 @@ class Meeting:
 
     @property
     def job(self) -> str:
-        return f"{self._job}.{self._calls}"
+        return self.card(()).token
+
+    def card(self, line: tuple[m.Peer, ...]) -> Card:
+        return Card(self._job, self._calls, line, self._heartbeat)
 
     def vacate(self, port: int) -> None:
         """The store stays up to turn a late twin away at once, unless the script wants its port."""
@@ -99,7 +118,35 @@ class Meeting:
             contacts = member.contacts if stayed else None
             _pasts[self._key] = _Past(self._job, self.me, contacts, self._calls)
 
-    def _address(self, config: FaultToleranceConfig, store_kwargs: Mapping[str, Any]) -> str:
+    def _find_running(self, config: FaultToleranceConfig) -> Card | None:
+        """The job that this process is to join in place of a lost one, if any."""
+        found = None
+        if path := os.environ.get(_standing.REPLACES):
+            found = read_card(Path(path))
+        elif config.rendezvous_file and self._launch.world_size > 1:
+            read = functools.partial(read_card, Path(config.rendezvous_file))
+            found = call_within(read, self._patience, "Reading rendezvous_file")
+            # An earlier job may have left it, unless this process has seen the job run.
+            if (
+                found
+                and self._key not in _missed
+                and not visitor.is_running(found, _PROBE_PATIENCE)
+            ):
+                found = None
+        if found:
+            calls = _missed[self._key] = _missed.get(self._key, 0) + 1
+            if calls <= found.call:
+                raise TooLate
+        return found
+
+    def _address(
+        self,
+        config: FaultToleranceConfig,
+        store_kwargs: Mapping[str, Any],
+        running: Card | None,
+    ) -> str:
+        if running:  # `MASTER_ADDR` may name a host that is gone.
+            return addresses.own_address(config.interface, running.line[0].address)
         master = store_kwargs.get("host_name") or (self._launch.master or [None])[0]
         alone = self._launch.world_size == 1
         target = addresses.resolve(master) if master and not alone else None
@@ -163,7 +210,8 @@ def _introduce(rank: int, host: str, address: str, port: int) -> m.Peer:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     machine = hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {address}".encode())
     host = _text.one_line(host, 255)
-    return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid())
+    task, kept = os.environ.get("SLURM_ARRAY_TASK_ID", "")[:20], _standing.KEPT in os.environ
+    return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid(), task, kept)
 
 
 def is_dead(peer: m.Peer) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inprocess import _text
+from inprocess import _files, _text
 from inprocess._membership.messages import Census
 from inprocess._threads import call_within
 
@@ -47,7 +47,7 @@ class Cycles:
             "active_ranks": census.active_ranks,
         }
         _write(path := self._path(cycle), info)
-        _replace(self.link, lambda new: new.symlink_to(path.name))
+        _files.replace(self.link, lambda new: new.symlink_to(path.name))
 
     def _end(self, path: Path, time: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -73,13 +73,4 @@ def _time(seconds_ago: float) -> str:
 
 
 def _write(path: Path, info: dict[str, Any]) -> None:
-    _replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))
-
-
-def _replace(path: Path, make: Callable[[Path], object]) -> None:
-    new = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        make(new)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)
+    _files.replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))

@@ -2,6 +2,7 @@
 
 import click
 
+from inprocess.cli.drain import drain
 from inprocess.cli.run import run
 
 
@@ -15,3 +16,4 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(drain)

@@ -16,14 +16,14 @@ CUT_BY_FIREWALL = 1 + 2 * TIMING.notice + TIMING.fence
 ROUND_TRIPS = 2.0
 
 
-def _world(seed, trace, hosts=(2, 5), discards=False):
+def _world(seed, trace, hosts=(2, 5), discards=False, **rules):
     dice = random.Random(f"layout {seed}")
     layout = [host for host in range(dice.randint(*hosts)) for _ in range(dice.randint(1, 2))]
     policies = [MaxActiveWorldSize(dice.randint(1, len(layout)))] if dice.random() < 0.4 else []
     if discards and dice.random() < 0.3:
         pair = FilterCountGroupedByKey(lambda state: state.initial_rank // 2, lambda n: n == 2)
         policies.insert(0, pair)
-    return World(seed, layout, policies, trace)
+    return World(seed, layout, policies, trace, **rules)
 
 
 def _ranks_on(world, hosts):
@@ -52,6 +52,47 @@ def chaos(seed, trace=False):
         else:
             world.strike(dice.choice([world.processes[0], *world.processes]), kind)
     world.finish()
+
+
+def rejoins(seed, trace=False):
+    """Replacements come in, on any host, while the network splits and coordinators die."""
+    world = _world(seed, trace, hosts=(2, 4), grow=seed % 2 == 0)
+    dice = world.random
+    world.work = lambda: 200
+    world.unwinding = lambda process: dice.choice([0, 0.01, 2, 100])
+    world.settle()
+    for _ in range(dice.randint(1, 3)):
+        lost = dice.sample(world.live, dice.randint(0, max(len(world.live) - 2, 0)))
+        for process in lost:
+            world.strike(process, "kill")
+        world.run_for(dice.choice([0, 1, 1]))
+        host = dice.choice(world.hosts)
+        for process in [*lost, dice.choice(world.processes)]:
+            world.replace(process, dice.choice([host, host, None]))
+        for _ in range(dice.randint(0, 2)):
+            world.wait_a_little()
+            if dice.random() < 0.6:
+                side = dice.sample(world.hosts, dice.randrange(1, len(world.hosts)))
+                world.split(side, dice.choice(SPLITS), seconds=dice.choice([None, 20]))
+            else:
+                world.strike(dice.choice(world.processes), dice.choice(["raise", *KILLS]))
+    world.finish()
+
+
+def each_is_replaced(seed, trace=False):
+    """No first process is left in the end, and the job is as large as it began."""
+    dice = random.Random(f"layout {seed}")
+    world = World(seed, [0] * dice.randint(2, 5), trace=trace, grow=True)
+    world.work = lambda: 30
+    world.settle()
+    for first in dice.sample(world.processes, world.size):
+        world.strike(first, "kill")
+        new = world.replace(first)
+        world.run(steps=dice.randrange(8 * world.size))
+        world.strike(dice.choice(world.live), "raise")
+        world.run(until=lambda new=new: new.training)
+    assert world.finish() == [process.rank for process in world.processes[world.size :]]
+    assert world.rosters[max(world.rosters)][2] == world.size
 
 
 def kills(seed, trace=False):

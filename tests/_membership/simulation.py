@@ -8,6 +8,7 @@ import math
 import random
 import sys
 
+from inprocess._launch import MOST_RANKS
 from inprocess._membership import messages as m
 from inprocess._membership.member import Contacts, Local
 from inprocess._membership.node import Node
@@ -30,30 +31,24 @@ class Process:
         self.node = self.training = self.outcome = self.paused_at = None
         self.state = "arrived"
         self.sends_left = math.inf
-        self.answered = self.hosted = None
+        self.answered = self.parked = None
         self.timer = self.fence = math.inf
 
     @property
     def listening(self):
         return self.outcome is None
 
-    def boot(self, rules):
-        world = self.world
-        terms = {"WORLD_SIZE": str(len(world.processes))}
-        local = Local(
-            self.peer, terms, lambda p: world.processes[p.rank].outcome is not None, self._idle
-        )
-        contacts = Contacts((world.processes[0].peer,))
-        self.node = Node(local, contacts, TIMING, rules, self, world.clock.now)
-        size = len(world.processes)
-        state = State(
-            rank=self.rank, world_size=size, initial_rank=self.rank, initial_world_size=size
-        )
-        self.keys = rules.chain.keys(state)
+    def boot(self, contacts):
+        world, slot, size = self.world, m.slot(self.rank), self.world.size
+        terms = {"WORLD_SIZE": str(size)}
+        local = Local(self.peer, terms, lambda p: bool(world.by_rank[p.rank].outcome), self._idle)
+        self.node = Node(local, contacts, TIMING, world.rules, self, world.clock.now)
+        state = State(rank=slot, world_size=size, initial_rank=slot, initial_world_size=size)
+        self.keys = world.rules.chain.keys(state)
         self.do(self._arrive, m.Report())
 
     def dial(self, peer):
-        end = self.world.network.dial(self, self.world.processes[peer.rank])
+        end = self.world.network.dial(self, self.world.by_rank[peer.rank])
         self.ends[end.number] = end
         return end.number
 
@@ -143,8 +138,12 @@ class Process:
             return self.exit("fenced")
         if self.state == "arrived" and not member.verdict:
             self._take_seat(member)
+        if self.state == "training" and (target := member.tally.target) is not self.parked:
+            self.parked = target
+            if target and target.action:
+                self.node.say(m.Parked(target.serial), clock.now)
         if member.stop and self.state in ("training", "returned"):
-            self._unwind(m.Report(member.plan.attempt))
+            self._unwind(m.Report(member.plan.attempt, planned=member.stop.planned))
         if member.verdict and self.state in ("arrived", "returned"):
             released = isinstance(member.verdict, m.Release)
             self.world.finished |= released
@@ -204,21 +203,32 @@ class Process:
 
 
 class World:
-    def __init__(self, seed, hosts, policies=(), trace=False):
+    def __init__(self, seed, hosts, policies=(), trace=False, **rules):
         self.random, self.clock, self.trace = random.Random(seed), Clock(), trace
         latency = self.random.choice([0.0002, 0.002, 0.02])
         self.network = Network(self.clock, self.random, TIMING, latency)
         self.processes = [Process(self, rank, host) for rank, host in enumerate(hosts)]
-        self.hosts = sorted(set(hosts))
+        self.by_rank, self.size = dict(enumerate(self.processes)), len(hosts)
+        self.hosts, self.rules = sorted(set(hosts)), Rules(Chain(tuple(policies)), **rules)
         self.ports = itertools.count(1000)
-        self.rosters, self.seats = {}, {}
+        self.rosters, self.seats, self.holders = {}, {}, {}
         self.finished = self.leader_paused = False
         self.outages = 0
         self.last_fault = self.started_at = 0.0
         self.work = lambda: self.random.choice([0.01, 0.05, 0.5])
         self.unwinding = lambda process: self.random.choice([0, 0.002, 0.02])
         for process in self.processes:
-            process.boot(Rules(Chain(tuple(policies))))
+            process.boot(Contacts((self.processes[0].peer,)))
+
+    def replace(self, lost, host=None, line=None):
+        """Starts a new process for the launch rank of `lost`, which need not be dead."""
+        rank = m.slot(lost.rank) + MOST_RANKS * self.random.randrange(1, 1 << 30)
+        line = line or self.random.choice(self.live or [lost]).node.member.contacts.line
+        process = self.by_rank[rank] = Process(self, rank, lost.host if host is None else host)
+        self.note(process, "replaces", lost.rank, "on host", process.host)
+        self.processes.append(process)
+        process.boot(Contacts(line, running=True))
+        return process
 
     @property
     def live(self):
@@ -238,6 +248,8 @@ class World:
         )
         seated = self.seats.setdefault((plan.attempt, plan.rank), process.rank)
         assert seated == process.rank, "two rosters for one attempt"
+        holder = self.holders.setdefault((plan.attempt, m.slot(process.rank)), process.rank)
+        assert holder == process.rank, "two processes hold one launch rank"
 
     def check_training(self, process):
         if self.leader_paused and self.outages > 1:

@@ -12,6 +12,8 @@ from tests._membership.simulation import TIMING, Process, World
 
 SEEDS = {
     "chaos": 1500,
+    "rejoins": 150,
+    "each_is_replaced": 200,
     "kills": 1000,
     "minority_fails": 700,
     "hosts_one_by_one": 150,
@@ -51,6 +53,55 @@ def test_finds_a_missing_quorum_check(monkeypatch):
 def test_finds_a_majority_that_does_not_wait_for_leases(monkeypatch):
     monkeypatch.setattr(Timing, "fence", property(lambda self: 0.0))
     assert "two rosters train" in first_failure("chaos", 1500)
+
+
+def test_finds_replacements_that_vote_before_the_successors_know_of_them(monkeypatch):
+    def outvote():
+        """Host 0 is cut off with its replacements, just as it lets them in."""
+        world = running([0, 1, 1, 1, 1], grow=True)
+        for lost in world.processes[3:]:
+            lost.exit("killed")
+        world.run_for(1)
+        world.split([0])
+        for lost in world.processes[3:5]:
+            world.replace(lost, host=0, line=(world.processes[0].peer,))
+        return world.finish()
+
+    assert outvote() == [1, 2]
+    monkeypatch.setattr(Electorate, "enrol", lambda e, r, link: [e.voters.add(r), e.admit(r, link)])
+    with pytest.raises(AssertionError, match="two rosters"):
+        outvote()
+
+
+def test_replacement_joins_without_a_restart_and_the_sixth_retires_the_rank():
+    world = running([0, 0, 0], [MaxActiveWorldSize(2)])
+    for _ in range(6):
+        assert not world.processes[-1].node.member.applying
+        world.processes[-1].exit("killed")
+        world.replace(world.processes[-1])
+        world.run_for(2)
+    assert "retired" in world.processes[-1].node.member.verdict.text
+    assert world.finish() == [0, 1]
+    assert list(world.rosters) == [0]
+
+
+def test_ledger_outlives_the_coordinator():
+    world = running([0, 0, 0, 0], [MaxActiveWorldSize(2)])
+
+    def ledger():
+        coordinator = next(p.node.coordinator for p in world.live if p.node.coordinator)
+        return {slot: e.health.name for slot, e in coordinator._register.entries.items()}
+
+    world.processes[3].exit("killed")
+    world.run_for(1)
+    assert ledger() == {3: "DEAD"}
+    world.replace(world.processes[3])
+    world.run_for(1)
+    assert ledger() == {3: "STALE"}
+    world.processes[0].exit("killed")
+    world.run_for(1)
+    assert ledger() == {0: "DEAD", 3: "HEALTHY"}
+    assert world.processes[1].node.coordinator._register[3].replacements == 1
 
 
 def test_finds_a_successor_that_forgets_completion(monkeypatch):
@@ -97,8 +148,8 @@ def test_coordinator_dies_after_some_ranks_heard_of_completion(kind, skip, hosts
     assert list(world.rosters) == [0]
 
 
-def running(hosts, policies=()):
-    world = World(0, hosts, policies)
+def running(hosts, policies=(), **rules):
+    world = World(0, hosts, policies, **rules)
     world.work = lambda: 200
     world.settle()
     world.run_for(1)

@@ -1,0 +1,62 @@
+"""One process that `inprocess run` starts, and the end of all that it leaves behind."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import psutil
+
+from inprocess import _standing
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None)
+
+
+class Child:
+    def __init__(
+        self, command: list[str], environ: Mapping[str, str], file: Path, mask: Iterable[int]
+    ) -> None:
+        self.rank, self.replaces = int(environ.get("RANK") or 0), _standing.REPLACES in environ
+        self.started = time.monotonic()
+        self.process = subprocess.Popen(
+            command,
+            env={**environ, _standing.FILE: str(file)},
+            start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice.
+            preexec_fn=functools.partial(_follow_parent, os.getpid(), mask),
+        )
+        self._file = file
+
+    @property
+    def code(self) -> int | None:
+        return self.process.returncode
+
+    @property
+    def standing(self) -> _standing.Standing:
+        return _standing.read(self._file)
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
+    """As a subreaper, this process is the parent of whatever its ranks left behind."""
+    deadline = time.monotonic() + 10
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(left, timeout=1)
+
+
+def _follow_parent(parent: int, mask: Iterable[int]) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,134 @@
+"""Starts the ranks, passes signals on, replaces the lost, and outlives them all."""
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from inprocess import _standing
+from inprocess._membership.card import Card
+from inprocess.cli._child import Child, adopt_orphans
+from inprocess.cli._jobs import OneRank, WholeJob
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_HANDLED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_GRACE = 30.0
+_LOOK_INTERVAL = 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONG_LIFE = 0.25, 60.0, 600.0
+_MOST_FALSE_STARTS = 3
+
+
+class Supervisor:
+    def __init__(self, command: list[str], folder: Path, *, whole_job: bool, respawn: bool) -> None:
+        self._command, self._folder, self._respawn = command, folder, respawn
+        self._children: list[Child] = []
+        self._job = (WholeJob if whole_job else OneRank)(self._children)
+        self._environs: dict[int, Mapping[str, str]] = {}
+        self._vacancies: dict[Child, float] = {}
+        """When the successor of each is due."""
+        self._failures: Counter[int] = Counter()
+        self._card: Card | None = None
+        self._ended_by: int | None = None
+        self._kill_at = math.inf
+        adopt_orphans()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        # A signal that we were started ignoring, as under nohup, stays ignored.
+        self._signals = {s for s in _HANDLED if signal.getsignal(s) is not signal.SIG_IGN}
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+
+    def start(self, environ: Mapping[str, str], seen: tuple[str, ...] = ()) -> None:
+        file = self._folder / f"{len(self._children)}.jsonl"
+        _standing.append(file, _standing.Standing(seen=seen))
+        self._children.append(child := Child(self._command, environ, file, self._mask))
+        self._environs.setdefault(child.rank, environ)
+
+    def supervise(self) -> int:
+        """Returns the exit code."""
+        while self._step():
+            info = signal.sigtimedwait(self._signals, self._patience())
+            if info and info.si_signo != signal.SIGCHLD:
+                self._pass_on(info.si_signo)
+        code = self._job.exit_code()
+        return 128 + self._ended_by if self._ended_by and (code or self._job.watching) else code
+
+    @property
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.code is None]
+
+    def _step(self) -> bool:
+        self._reap()
+        now, goes_on = time.monotonic(), self._job.goes_on() and not self._ended_by
+        if goes_on:
+            self._replace(now)
+        else:
+            self._vacancies.clear()
+            self._kill_at = min(self._kill_at, now + _GRACE)
+            for child in filter(_is_applying, self._running):
+                os.kill(child.process.pid, signal.SIGKILL)
+        if now >= self._kill_at:
+            self._kill_at = math.inf
+            if self._ended_by or not goes_on:
+                self._signal(signal.SIGKILL)
+        return goes_on or bool(self._running)
+
+    def _patience(self) -> float:
+        busy = self._job.watching or self._vacancies or any(map(_is_applying, self._running))
+        return _LOOK_INTERVAL if busy else min(max(self._kill_at - time.monotonic(), 0), 60)
+
+    def _replace(self, now: float) -> None:
+        if self._respawn and (card := self._job.card()) and card != self._card:
+            self._card = card
+            card.write(self._folder / "card")
+        for lost in [lost for lost, due in self._vacancies.items() if due <= now]:
+            # One that never met the others is still awaited at the first meeting.
+            met = lost.replaces or lost.standing.card
+            if self._card or not met:
+                del self._vacancies[lost]
+                card_file = {_standing.REPLACES: str(self._folder / "card")} if met else {}
+                self.start({**self._environs[lost.rank], **card_file}, lost.standing.seen)
+
+    def _pass_on(self, signum: int) -> None:
+        if signum not in _ENDING or any(c.standing.preemption == signum for c in self._children):
+            self._signal(signum)
+            return
+        again, self._ended_by = signum == self._ended_by == signal.SIGINT, signum
+        # Held still meanwhile, so that none restarts because another went first.
+        for sent in signal.SIGSTOP, signal.SIGKILL if again else signum, signal.SIGCONT:
+            self._signal(sent)
+
+    def _signal(self, signum: int) -> None:
+        for child in self._running:
+            os.kill(child.process.pid, signum)
+
+    def _reap(self) -> None:
+        running = {child.process.pid: child for child in self._running}
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := running.get(ended[0]):
+                    child.process.returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._note_exit(child, child.process.returncode)
+
+    def _note_exit(self, child: Child, code: int) -> None:
+        if self._ended_by or (_is_applying(child) and self._kill_at < math.inf):
+            return
+        if code < 0:
+            who, why = f"rank {child.rank} (pid {child.process.pid})", signal.strsignal(-code)
+            click.echo(f"inprocess run: {who} ended: {why}.", err=True)
+        standing, now = child.standing, time.monotonic()
+        if now - child.started > _LONG_LIFE:
+            del self._failures[child.rank]
+        failures = self._failures[child.rank]
+        hopeless = not (child.replaces or standing.card) and failures >= _MOST_FALSE_STARTS
+        if self._respawn and not standing.outcome and (code or standing.card) and not hopeless:
+            self._failures[child.rank] += 1
+            self._vacancies[child] = now + min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE)
+
+
+def _is_applying(child: Child) -> bool:
+    return child.replaces and not child.standing.joined

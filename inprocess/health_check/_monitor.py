@@ -1,0 +1,141 @@
+"""Runs the built-in checks, and keeps this rank's own entry in the ledger."""
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from inprocess import _text
+from inprocess._membership import messages as m
+from inprocess._threads import call_within
+from inprocess.config import FaultToleranceConfig
+from inprocess.exception import HealthCheckError
+from inprocess.health_check import _network, _storage
+from inprocess.health_check._gpu import Gpu
+from inprocess.health_check._ledger import Entry, Event, Health, Thresholds, after
+
+_log = logging.getLogger("inprocess")
+
+
+@attrs.frozen
+class Probe:
+    """`look` returns what it found, or `None` if there is no such hardware.
+
+    A `HealthCheckError` is a definite finding. Any other exception is a mere failure to find out.
+    """
+
+    name: str
+    look: Callable[[], str | None]
+    timeout: float | None
+    scope: m.Scope = "rank"
+
+    def __call__(self) -> str | None:
+        return call_within(self.look, self.timeout, "it")
+
+
+def probes(config: FaultToleranceConfig, gpu: Gpu, seen: set[str]) -> list[Probe]:
+    """Those of scope `rank` are cheap. The others run before an attempt, in one rank of a host."""
+    limit = config.health_check_timeout
+    ports = functools.partial(_network.check_ports, config.link_state_path_template, seen)
+    counter = _network.LinkCounter(
+        config.link_down_path_template, config.pci_topo_file, gpu.pci_address
+    )
+    mounts = functools.partial(_storage.check_mounts, limit)
+    paths = functools.partial(_storage.check_paths, config.storage_healthcheck_path or (), limit)
+    folder = config.segment_health_check_dir or ""
+    segment = functools.partial(_storage.check_segment, folder, os.environ)
+    leads_task = os.environ.get("SLURM_PROCID", "").strip() == "0"
+    chosen = [
+        (config.enable_gpu_healthcheck, Probe("GPU", gpu.check_recovery, limit)),
+        (config.enable_gpu_healthcheck, Probe("NVLink", gpu.check_links, limit)),
+        (config.enable_nic_healthcheck, Probe("port", ports, limit)),
+        (config.enable_nic_monitor, Probe("link counter", counter, limit)),
+        (config.enable_dist_storage_healthcheck, Probe("mount", mounts, None, "host")),
+        (config.storage_healthcheck_path, Probe("path", paths, None, "host")),
+        (folder and leads_task, Probe("segment", segment, limit, "task")),
+    ]
+    return [probe for enabled, probe in chosen if enabled]
+
+
+def thresholds(config: FaultToleranceConfig) -> Thresholds:
+    return Thresholds(config.max_failed_probes, config.min_passed_probes, config.max_replacements)
+
+
+class Monitor:
+    def __init__(
+        self, config: FaultToleranceConfig, seen: set[str], say: Callable[[m.Checked], None]
+    ) -> None:
+        self.error: Exception | None = None
+        """Why this rank must leave."""
+        self._config, self._say = config, say
+        self._gpu = Gpu(seen)
+        self._probes = probes(config, self._gpu, seen)
+        self._entry, self._limits = Entry(), thresholds(config)
+        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="inprocess-health", daemon=True)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._closing.set()
+            if self._thread.is_alive():
+                self._thread.join()
+            with contextlib.suppress(Exception):
+                call_within(self._gpu.close, self._config.health_check_timeout, "NVML")
+
+    def before_attempt(self, is_first_of_host: Callable[[], bool]) -> None:
+        """On the function's thread."""
+        with contextlib.suppress(RuntimeError):  # CUDA is broken, which is for NVML to explain.
+            self._gpu.follow_torch()
+        self._round(any(probe.scope != "rank" for probe in self._probes) and is_first_of_host())
+        cheap = any(probe.scope == "rank" for probe in self._probes)
+        if cheap and self._config.node_health_check_interval and not self._thread.ident:
+            self._thread.start()
+
+    def condemn(self, error: Exception, scope: m.Scope = "rank") -> None:
+        self._note(Event.LOST, _text.one_line(_text.message_of(error)), error, scope)
+
+    def _run(self) -> None:
+        while not self._closing.wait(self._config.node_health_check_interval):
+            self._round(for_host=False)
+
+    def _round(self, for_host: bool) -> None:
+        with self._lock:
+            due = [probe for probe in self._probes if for_host or probe.scope == "rank"]
+            doubts = [doubt for probe in due if not self.error and (doubt := self._ask(probe))]
+            self._note(Event.FAILED if doubts else Event.PASSED, "; ".join(doubts))
+
+    def _ask(self, probe: Probe) -> str | None:
+        """Returns why it has no answer, if that is held against the rank."""
+        try:
+            if (found := probe()) is None:
+                self._probes.remove(probe)
+            _log.debug("inprocess: %s check: %s.", probe.name, found or "nothing to check")
+        except HealthCheckError as error:
+            self.condemn(error, probe.scope)
+        except Exception as error:
+            doubt = f"the {probe.name} check gave no answer: {_text.exception(error)}"
+            if probe.scope == "rank":
+                return doubt
+            _log.warning("inprocess: %s", doubt)
+        return None
+
+    def _note(
+        self, event: Event, finding: str, error: Exception | None = None, scope: m.Scope = "rank"
+    ) -> None:
+        with self._lock:
+            before, self._entry = self._entry, after(self._entry, event, self._limits, finding)
+            if self._entry == before:
+                return
+            if self._entry.health is Health.DEAD:
+                times = f"{self._entry.failures} times in a row, {finding}"
+                self.error = error or HealthCheckError(times)
+            elif before.health is Health.HEALTHY:
+                _log.warning("inprocess: this rank is suspect, and stays: %s", finding)
+            self._say(m.Checked(self._entry, scope))

@@ -1,0 +1,93 @@
+"""The state of the node's network ports, and the counter of the one nearest to the GPU."""
+
+import glob
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from inprocess import _text
+from inprocess.exception import HealthCheckError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+
+def matches(template: str, field: str) -> dict[str, Path]:
+    """Every file that fits the template, by the name in its field."""
+    parts = template.split(field)
+    pattern = re.compile("([^/]+)".join(map(re.escape, parts)))
+    paths = sorted(glob.glob("*".join(map(glob.escape, parts))))
+    return {found[1]: Path(path) for path in paths if (found := pattern.fullmatch(path))}
+
+
+def check_ports(template: str, seen: set[str]) -> str | None:
+    """A port that was never active may simply have no cable."""
+    states = {f"port {nic}": _state(path) for nic, path in matches(template, "{nic}").items()}
+    active = {name for name, state in states.items() if state.upper() in ("ACTIVE", "UP")}
+    if left := sorted(name for name in seen - active if name.startswith("port ")):
+        if not all(states.get(name, "gone") for name in left):
+            raise OSError(f"the state of {left[0]} is empty")
+        found = (f"{name} was active and is {states.get(name, 'gone')}" for name in left)
+        raise HealthCheckError(_text.one_line("; ".join(found)))
+    seen |= active
+    return f"{len(active)} of {len(states)} ports are active" if states else None
+
+
+def _state(path: Path) -> str:
+    """InfiniBand writes "4: ACTIVE", and Ethernet's `operstate` "up"."""
+    return path.read_text(errors="replace").rpartition(":")[2].strip()
+
+
+class LinkCounter:
+    """Finds a link that went down and came back between two looks at its state."""
+
+    def __init__(self, template: str, topology: str | None, gpu: Callable[[], str | None]) -> None:
+        self._template, self._topology, self._gpu = template, topology, gpu
+        self._counts: dict[str, int] | None = None
+
+    def __call__(self) -> str | None:
+        paths = matches(self._template, "{dev_name}")
+        if self._counts is None:
+            self._counts = {nic: int(paths[nic].read_text()) for nic in self._nearest(paths)}
+        for nic, before in self._counts.items():
+            if nic not in paths:
+                raise HealthCheckError(f"the NIC {nic} is gone")
+            if (count := int(paths[nic].read_text())) > before:
+                raise HealthCheckError(f"the link of {nic} went down (link_downed is {count})")
+            self._counts[nic] = count  # An administrator may have cleared it.
+        return f"the link of {', '.join(self._counts)} has stayed up" if self._counts else None
+
+    def _nearest(self, paths: dict[str, Path]) -> list[str]:
+        """All that are equally near, and with no GPU all of them."""
+        if not paths or not (gpu := self._gpu()):
+            return list(paths)
+        routes = (
+            dict(_routes(ElementTree.parse(self._topology).getroot())) if self._topology else {}
+        )
+
+        def route(address: str) -> tuple[str, ...]:
+            return routes.get(address) or (_PCI_DEVICES / address).resolve().parts
+
+        def shared(nic: str) -> int:
+            hops = zip(route(gpu), route(_pci_address(paths[nic])), strict=False)
+            return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], hops)))
+
+        best = max(map(shared, paths))
+        return [nic for nic in paths if shared(nic) == best]
+
+
+def _pci_address(counter: Path) -> str:
+    devices = (folder / "device" for folder in counter.parents)
+    return next((device.resolve().name for device in devices if device.exists()), "")
+
+
+def _routes(
+    element: ElementTree.Element, above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The way down to each PCI address in a topology file of NCCL's format."""
+    for position, child in enumerate(element):
+        route = (*above, str(position))
+        if address := child.get("busid"):
+            yield address.lower()[-len("0000:00:00.0") :], route
+        yield from _routes(child, route)
