@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+import math
 import os
 import re
 import traceback
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Literal
 
 from inprocess import _stacks, _text
@@ -16,6 +17,7 @@ from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
 
 _log = logging.getLogger("inprocess")
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_LONGEST_TRACE = 8000
 
 
 def is_echo(error: BaseException) -> bool:
@@ -79,7 +81,17 @@ class Evidence:
         limit = _text.one_line(f"{own.name} ({own.seconds:.3g} s)") if own else ""
         place = _stacks.place(self._where)
         return m.Report(
-            self._attempt, self.kind, text, signature, scope.stalled, suspect, limit, place
+            self._attempt,
+            self.kind,
+            text,
+            signature,
+            scope.stalled,
+            suspect,
+            limit,
+            place,
+            unnoticed=scope.limit.seconds
+            if scope.stalled and scope.limit and scope.limit.seconds < math.inf
+            else 0.0,
         )
 
     def explain(self, hung: bool = False) -> None:
@@ -88,13 +100,25 @@ class Evidence:
             return
         self._explained, title = True, f"inprocess: attempt {self._attempt}: {self._me}"
         if self.error is not None and not hung:
-            frames = self.error.__traceback__
-            while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
-                frames = frames.tb_next
+            frames = _their_frames(self.error)
             _log.error("%s raised:", title, exc_info=(type(self.error), self.error, frames))
-        elif theirs := [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]:
-            lines = "".join(traceback.format_list(theirs)).rstrip()
+        elif lines := self._stack():
             _log.error("%s was here (most recent call last):\n%s", title, lines)
+
+    def trace(self) -> str:
+        """For the journal. Empty for a rank that only waited, since few of those are blamed."""
+        if self.error is not None and self.kind in ("raised", "late"):
+            frames = _their_frames(self.error)
+            text = "".join(traceback.format_exception(type(self.error), self.error, frames))
+        else:
+            text = self._stack() if self._doing == "work" else ""
+        if len(text) > _LONGEST_TRACE:
+            text = f"{text[: _LONGEST_TRACE // 2]}\n[...]\n{text[-_LONGEST_TRACE // 2 :]}"
+        return text.rstrip().encode(errors="backslashreplace").decode()
+
+    def _stack(self) -> str:
+        theirs = [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]
+        return "".join(traceback.format_list(theirs)).rstrip()
 
     def release_frames(self) -> None:
         """A traceback keeps every local alive, the model among them. It still prints after this."""
@@ -111,6 +135,13 @@ class Evidence:
         held = self._caught is not None
         self._caught = self.error = None
         return held
+
+
+def _their_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return frames
 
 
 def _is_ours(file: str) -> bool:

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import attrs
+import msgspec
 
 from inprocess import _text
 from inprocess._attempt import Attempt, Function, raise_unhealthy
@@ -36,7 +37,14 @@ def run(setup: Setup, function: Function) -> Any:
     pid, teller, stack = os.getpid(), Teller(), contextlib.ExitStack()
     teller.tell(calls=teller.standing.calls + 1, outcome="")
     try:
-        return _Job(Rank(setup, teller, stack), function).run()
+        if not setup.config.inject:
+            return _Job(Rank(setup, teller, stack), function).run()
+        from inprocess._rehearsal.injector import Injector
+
+        injector = Injector(setup)
+        rank = Rank(injector.with_hooks(setup), teller, stack)
+        stack.enter_context(injector.running(rank))
+        return _Job(rank, injector.around(function)).run()
     except TooLate:
         return None  # As a spare would have.
     finally:
@@ -69,6 +77,7 @@ class _Job:
             if os.getpid() == pid:
                 self._depart(error)
             raise
+        self._record_end()
         self._rank.disconnect()
         self._rank.run_hooks("completion", self._state)
         if attempt and attempt.exit:
@@ -80,14 +89,14 @@ class _Job:
         report = m.Report()
         self._screen()
         while start := self._arrive(report):
-            stopped_at = self._close_inquiry(start[0])
-            on_entry = functools.partial(self._rank.reporter.attempt_began, start[0], stopped_at)
+            began = self._rank.reporter.attempt_began
+            on_entry = functools.partial(began, *start, time.monotonic())
+            self._close_inquiry(start[0])
             attempt = self._begin(*start)
             if attempt.run(self._function, on_entry) and self._all_returned():
                 break
             report = self._recover(attempt)
-        if not self._session.member.applying:
-            self._rank.teller.tell(outcome="completed")
+        self._rank.teller.tell(outcome="ended" if self._session.member.applying else "completed")
         if self._attempt and self._leftovers:
             self._attempt.end(aborted=False)
             self._leftovers.report_children()
@@ -161,16 +170,15 @@ class _Job:
         self._attempt = Attempt(self._rank, self._state, plan, start)
         return self._attempt
 
-    def _close_inquiry(self, plan: m.Plan) -> float:
+    def _close_inquiry(self, plan: m.Plan) -> None:
         """Acts on the coordinator's finding, and lets go of the last attempt's exception."""
         if self._attempt is None:
-            return time.monotonic()
+            return
         if plan.blamed:
             self._faults += 1
             self._attempt.evidence.explain(hung=bool(plan.cause and plan.cause.kind == "hang"))
         self._state = attrs.evolve(self._state, fn_exception=None)
         self._attempt.let_go()
-        return self._attempt.stopped_at
 
     def _all_returned(self) -> bool:
         if self._state.mode is Mode.ACTIVE:
@@ -181,7 +189,7 @@ class _Job:
 
     def _recover(self, attempt: Attempt) -> m.Report:
         attempt.end(aborted=True)
-        member, report = self._session.member, attempt.report()
+        member, report = self._session.member, self._report(attempt)
         if member.verdict:
             return report
         # The coordinator's finding comes with the next roster; this much is sure already.
@@ -201,6 +209,16 @@ class _Job:
             self._leftovers.report_children()
         self._run_health_hooks()
         return report
+
+    def _report(self, attempt: Attempt) -> m.Report:
+        unwinding = time.monotonic() - (attempt.stopped_at or time.monotonic())
+        trace = attempt.evidence.trace() if self._rank.reporter.journal.enabled else ""
+        return msgspec.structs.replace(attempt.report(), trace=trace, unwinding=unwinding)
+
+    def _record_end(self) -> None:
+        verdict = self._session.member.verdict
+        if isinstance(verdict, m.Release | m.End) and self._rank.coordinates:
+            self._rank.reporter.job_ended(self._state.iteration, verdict)
 
     def _obey_verdict(self) -> None:
         verdict = self._session.member.verdict
@@ -223,6 +241,7 @@ class _Job:
         if attempt:
             attempt.end(aborted=True)
         if verdict := self._session.member.verdict:
+            self._record_end()
             rank.disconnect()
         if isinstance(verdict, m.End):
             rank.teller.tell(outcome="ended")
@@ -245,7 +264,7 @@ class _Job:
         else:
             first = attempt is None or not attempt.scope.stopping or isinstance(error, SystemExit)
             loss = m.Loss(f"left after {_text.exception(error)}", primary=first)
-            session.say(m.Leave(loss, attempt.report() if attempt else m.Report()))
+            session.say(m.Leave(loss, self._report(attempt) if attempt else m.Report()))
 
 
 def _news(answered: m.Plan | None, member: Member) -> m.Message | None:

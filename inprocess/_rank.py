@@ -22,6 +22,7 @@ from inprocess._membership.member import Local, Member
 from inprocess._membership.rules import Rules
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
+from inprocess._reporting.journal import Callback
 from inprocess._reporting.reporter import Reporter
 from inprocess._standing import Teller
 from inprocess._threads import await_abandoned, call_within
@@ -57,6 +58,7 @@ class Setup:
     rules: Rules
     store_factory: meeting.StoreFactory | None
     store_kwargs: Mapping[str, Any]
+    journal_callback: Callback | None
 
 
 class Rank:
@@ -91,14 +93,16 @@ class Rank:
         self.session = self._session = self._open_session()
         stack.callback(self.disconnect)
         self.seen = _seen.setdefault(os.getpid(), set(teller.standing.seen))
-        self.health = Monitor(config, self.seen, self.session.say)
+        self.health = Monitor(config, self.seen, self.session.say, self.meeting.contacts.running)
         stack.enter_context(self.health.running())
         if config.preemption_signal:
             say = functools.partial(self.session.say, m.Preempt())
             request = functools.partial(self.guard.orders.put, say)
             stack.enter_context(_preemption.handled(config.preemption_signal, request))
             teller.tell(preemption=int(config.preemption_signal))
-        self.reporter = Reporter(config, self.meeting.job, self._stop_for_good, stack)
+        self.reporter = Reporter(
+            config, self.meeting.card(()), setup.journal_callback, self._stop_for_good, stack
+        )
         if self.reporter.cycles:
             self.environment.set({"NVRX_CURRENT_CYCLE_INFO": self.reporter.cycles.link})
 
@@ -194,7 +198,7 @@ class Rank:
         if rules.chain.policies:
             limit = min(timing.barrier / 2, self.guard.watchdog.hard / 2, 30)
             rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
-        local = Local(place.me, terms, meeting.is_dead, self._idle)
+        local = Local(place.me, terms, meeting.is_dead, self._idle, self._step)
         return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
 
     def _stop_for_good(self, reason: str) -> None:
@@ -203,6 +207,9 @@ class Rank:
     def _idle(self) -> float:
         """Only the function's progress keeps the others waiting; a hook has `barrier_timeout`."""
         return self.guard.watchdog.idle() if self.attempt else math.inf
+
+    def _step(self) -> int | None:
+        return attempt.pulse.step if (attempt := self.attempt) else None
 
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []

@@ -14,8 +14,11 @@ _NAME = "inprocess-call"
 _SLICE = 0.02
 
 
-def call_within(fn: Callable[[], T], timeout: float | None, what: str) -> T:
-    """Returns `fn()`, unless `timeout` passes first. The wait itself can be interrupted."""
+def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: bool = False) -> T:
+    """Returns `fn()`, unless `timeout` passes first. The wait itself can be interrupted.
+
+    If `fair`, time does not count while some other thread keeps the GIL from this one.
+    """
     results: list[T] = []
     errors: list[BaseException] = []
     done = threading.Lock()
@@ -29,12 +32,14 @@ def call_within(fn: Callable[[], T], timeout: float | None, what: str) -> T:
         finally:
             done.release()
 
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    left, looked = math.inf if timeout is None else timeout, time.monotonic()
     thread = threading.Thread(target=run, name=_NAME, daemon=True)
     thread.start()
     # Not `join`: interrupted, it can mark a thread that still runs as ended.
     while not done.acquire(timeout=_SLICE):
-        if time.monotonic() >= deadline:
+        before, looked = looked, time.monotonic()
+        left -= min(looked - before, 2 * _SLICE if fair else math.inf)
+        if left <= 0:
             raise TimeoutError(f"{what} did not finish within {timeout:g} s.")
     if errors:
         raise errors.pop()

@@ -181,6 +181,8 @@ class FaultToleranceConfig:
     )
     attribution_export_url: str | None = _maybe(values.url, "Where its verdicts are posted on.")
     log_file: str | None = _maybe(values.text, "The job's log, which that service reads.")
+    journal_dir: str | None = _maybe(values.text, "Gets JSON lines that record each attempt.")
+    inject: str | None = _maybe(values.text, "Faults to rehearse, as `kill:rank=1,step=20`.")
     cycle_info_dir: str | None = _maybe(values.text, "Gets one JSON file for each attempt.")
     install_exception_hook: bool = _option(
         False,
@@ -271,6 +273,10 @@ class FaultToleranceConfig:
     def __attrs_post_init__(self) -> None:
         if self.attribution_endpoint and not self.log_file:
             raise ValueError("attribution_endpoint needs log_file: the path of the job's log.")
+        if self.inject:
+            from inprocess._rehearsal import plan
+
+            plan.parse(self.inject)
         soft, hard = self.soft_timeout, self.hard_timeout
         if soft is not None and hard is not None and hard <= soft:
             raise ValueError(

@@ -55,4 +55,4 @@ class Restart:
     """Launch ranks; the first 16 if there are more."""
     description: str
     duration: float
-    """Seconds from this rank's learning of the fault to its joining the next attempt."""
+    """Seconds from the coordinator's learning of the fault until this rank is in the next one."""

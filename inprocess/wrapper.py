@@ -56,6 +56,7 @@ class Wrapper:
         rank_assignment: Steps = None,
         store_factory: Callable[..., Any] | None = None,
         store_kwargs: Mapping[str, Any] | None = None,
+        journal_callback: Callable[[dict[str, Any]], object] | None = None,
         config: FaultToleranceConfig | None = None,
         **options: Any,
     ) -> None:
@@ -67,7 +68,9 @@ class Wrapper:
             "completion": flatten(completion),
             "terminate": flatten(terminate),
         }
-        self._policies = flatten(rank_assignment)
+        if journal_callback is not None and not callable(journal_callback):
+            raise TypeError(f"journal_callback={journal_callback!r} is not callable.")
+        self._policies, self._callback = flatten(rank_assignment), journal_callback
         self._store_factory, self._store_kwargs = store_factory, dict(store_kwargs or {})
         self._options = (attrs.asdict(config, recurse=False) if config else {}) | options
         self._rules(FaultToleranceConfig(**self._options | from_environment(os.environ)[0]))
@@ -106,6 +109,8 @@ class Wrapper:
         if not config.enabled:
             from inprocess._plain import PlainAttempt
 
+            if config.inject:
+                _log.warning("inprocess: no injected fault fires, since enabled is off.")
             plain = PlainAttempt(Launch.read(os.environ), config)
             return function(CallWrapper(plain.state, None, plain))
         from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
@@ -117,6 +122,7 @@ class Wrapper:
             rules=self._rules(config),
             store_factory=self._store_factory,
             store_kwargs=self._store_kwargs,
+            journal_callback=self._callback,
         )
         pid = os.getpid()
         if _calls.setdefault(pid, setup) is not setup:
@@ -137,7 +143,7 @@ class Wrapper:
             most_barren=config.max_no_progress_cycles,
             least_gain=config.min_progress_iterations,
             steps_from_file=bool(config.checkpoint_iteration_file),
-            census=bool(config.cycle_info_dir),
+            census=bool(config.cycle_info_dir or config.journal_dir or self._callback),
             thresholds=thresholds(config),
             grow=config.grow,
             replacement_wait=config.replacement_timeout,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import gc
 import json
@@ -163,6 +164,7 @@ class Job(Log):
     def _become(self, rank, main, env):
         os.setsid()
         gc.unfreeze()
+        faulthandler.disable()  # Pytest's, which writes past its capture.
         output = os.open(self.folder / f"{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)

@@ -136,7 +136,7 @@ def test_nobody_enters_the_function_with_a_rank_that_is_unhealthy_from_the_start
         return {"health_check": lambda state: throw() if me.rank == 1 else None}
 
     job = run(lambda me, call: me.log("entered") or me.up(call), hooks=hooks)
-    assert job.completed([0, 2])
+    assert job.completed([0, 2], restarts=0)
     assert len(job.events("entered")) == 2
 
 

@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from inprocess._membership.card import read_card
+from inprocess._membership.visitor import is_running
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import throw, until, wrapped
@@ -140,6 +142,15 @@ def test_replacement_passes_over_the_calls_that_the_job_has_finished(jobs):
     job = cluster.finish()
     assert job.completed([1, 0], restarts=2)
     assert (job.returned[0][0], job.returned[1][0]) == (None, "first")
+
+
+def test_job_whose_coordinator_is_slow_is_not_taken_for_an_earlier_one(jobs):
+    cluster = Cluster(jobs, 2)
+    cluster.await_attempt(0, 2)
+    cluster.job.signal(0, signal.SIGSTOP)
+    threading.Timer(0.5, cluster.job.signal, (0, signal.SIGCONT)).start()
+    assert is_running(read_card(cluster.file), patience=0.05)
+    assert cluster.finish().completed([0, 1], restarts=0)
 
 
 def test_file_of_an_earlier_job_is_replaced_and_any_other_is_left_alone(run, tmp_path):

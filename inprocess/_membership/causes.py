@@ -1,7 +1,9 @@
 """Decides from every rank's report why an attempt ended."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Literal
+
+from msgspec.structs import replace
 
 from inprocess._membership import messages as m
 
@@ -18,6 +20,8 @@ class Inquiry:
         self.losses: dict[int, m.Loss] = {}
         self.first: int | None = None
         """The rank whose fault was heard of first."""
+        self.unnoticed = 0.0
+        """For how long a lost rank had been silent."""
 
     def conclude(self, attempt: int, peers: Mapping[int, m.Peer]) -> tuple[m.Cause, set[int]]:
         """Returns the cause and all its culprits."""
@@ -40,6 +44,19 @@ class Inquiry:
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
         named = tuple(sorted(map(m.slot, culprits))[:MOST_CULPRITS])
         return m.Cause(attempt, kind, named, text, self._places()), set(culprits)
+
+    def add_to(self, census: m.Census, culprits: Set[int], peers: Mapping[int, m.Peer]) -> m.Census:
+        reports = self.reports.values()
+        ordered = sorted(culprits, key=lambda rank: (rank != self.first, rank))
+        traces = (self.reports[rank].trace for rank in ordered if rank in self.reports)
+        return replace(
+            census,
+            culprits={m.slot(rank): peers[rank].host for rank in ordered},
+            trace=next(filter(None, traces), ""),
+            step=max((report.step for report in reports if report.step is not None), default=None),
+            unnoticed=max([self.unnoticed, *(report.unnoticed for report in reports)]),
+            unwinding=max((report.unwinding for report in reports), default=0.0),
+        )
 
     def _places(self) -> str:
         """After a timeout: "7 ranks in all_reduce at train.py:88; rank 3 in read at data.py:41"."""

@@ -40,7 +40,7 @@ class Coordinator:
         self._register = Register(office, rules.thresholds)
         self._lobby = Lobby(office, self._register)
         self._steward = Steward(office, self._register, rules)
-        self._desk = Desk(office, self._steward)
+        self._desk = Desk(office, self._register, self._steward)
         past = m.View(()) if office.meeting else office.view  # Each call counts from the start.
         self._inquiry, self._progress = Inquiry(), Progress(rules, past.score)
         self._wait_until: float | None = None
@@ -53,7 +53,7 @@ class Coordinator:
         self._started, self._planned, self._serial = past.started, math.inf, 0
         self._attempt = self._port = 0
         self._finished = self._known = self._stale = self._closed = False
-        self._beat_at = now + self._timing.beat
+        self._beat_at, self._stopped_at = now + self._timing.beat, now
         self._enter(Phase.GATHER, now)
 
     def received(self, link: int, message: m.Up, now: float) -> None:
@@ -75,6 +75,8 @@ class Coordinator:
         self._lobby.lost(link)
         self._desk.lost(link)
         if (rank := self.office.lost(link, how, now)) is not None:
+            if how == "silent" and self._phase is Phase.RUN and rank in self._seating.active:
+                self._inquiry.unnoticed = self._timing.silence
             self._absent(rank, now)
         self._advance(now)
 
@@ -82,7 +84,9 @@ class Coordinator:
         if not self.office.acting:
             return self.office.due()
         times = self.office.due(), self._barrier.due, self._beat_at, self._steward.due
-        return -math.inf if self._stale else min(*times, self._wait_until or math.inf)
+        return (
+            -math.inf if self._stale else min(*times, self._desk.due, self._wait_until or math.inf)
+        )
 
     def tick(self, now: float) -> None:
         self.office.tick(now)
@@ -91,6 +95,8 @@ class Coordinator:
             return
         self._dismiss_overdue(now)
         self._steward.tick(now)
+        if now >= self._desk.due:
+            self._desk.answer_askers(max(self._started, 0), self._activity())
         if self._wait_until and now >= self._wait_until:
             self._wait_until = 0.0
         if self._stale:
@@ -105,6 +111,7 @@ class Coordinator:
         if join.planned >= 0 or rank == m.slot(rank):  # A replacement may be newer than the plan.
             self._planned = min(self._planned, join.planned)
         self._lobby.cancel_roll()
+        self._register.joined(join.peer)
         self._finished |= join.finished
         self._arrived.discard(rank)
         if self._phase is Phase.FINISH:
@@ -135,6 +142,7 @@ class Coordinator:
             case m.Fault(dump) if self._phase is Phase.RUN:
                 self._stop(now, by=rank, dump=dump)
             case m.Alive(idle):
+                self._desk.alive[rank] = message
                 self._barrier.extend(rank, now - max(idle, 0))
             case m.Excuse(strength):
                 self._barrier.extend(rank, now)
@@ -254,12 +262,13 @@ class Coordinator:
         planned: str = "",
     ) -> None:
         if self._phase is Phase.RUN:
-            self._inquiry.first = by
+            self._inquiry.first, self._stopped_at = by, now
             self._electorate.broadcast(m.Stop(loss, dump, planned))
         if self._phase in (Phase.RUN, Phase.PLAN):
             self._enter(Phase.GATHER, now)
 
     def _decide(self, now: float) -> None:
+        self._steward.weigh_drains()
         if leaving := self._register.leaving:
             self._discard(leaving, now)
             return
@@ -316,6 +325,8 @@ class Coordinator:
         self._brief()
         order, active = self._seating.order, len(self._seating.active)
         promotions = self._seating.promotions(self._ran) if cause else ""
+        census = self._seating.census() if self._rules.census else None
+        census = census and self._inquiry.add_to(census, culprits, self._seating.peers)
         for seat, rank in enumerate(order):
             plan = m.Plan(
                 self._serial,
@@ -326,12 +337,12 @@ class Coordinator:
                 cause,
                 rank in culprits,
                 self._progress.next_score,
+                census if seat in (0, len(order) - 1) else None,
             )
             if seat == 0:
                 plan = msgspec.structs.replace(
                     plan,
                     promotions=promotions,
-                    census=self._seating.census() if self._rules.census else None,
                     speaker_was_lost=bool(cause) and self._speaker not in self._inquiry.reports,
                 )
             self._electorate.send(rank, plan)
@@ -345,7 +356,7 @@ class Coordinator:
         self._ran, self._arrived = set(self._seating.active), set()
         self._enter(Phase.RUN, now)
         address = self._seating.peers[self._seating.order[0]].address
-        self._electorate.broadcast(m.Start(address, self._port))
+        self._electorate.broadcast(m.Start(address, self._port, now - self._stopped_at))
 
     def _finish(self, now: float) -> None:
         self._enter(Phase.FINISH, now)
@@ -368,6 +379,13 @@ class Coordinator:
         view, fresh = self._register.add_to(self._seating.view()), sorted(self._electorate.fresh)
         score = self._progress.score
         return msgspec.structs.replace(view, fresh=tuple(fresh), started=self._started, score=score)
+
+    def _activity(self) -> str:
+        if self._phase in (Phase.RUN, Phase.FINISH):
+            return "running" if self._phase is Phase.RUN else "finishing"
+        if self._wait_until:
+            return "waiting for replacements"
+        return "restarting" if self._started >= 0 else "starting"
 
     def _note(self, text: str) -> None:
         self._electorate.send(self.office.me.rank, m.Notice(text))

@@ -1,14 +1,22 @@
 """Serves processes that are not in the job: the launchers of lost ranks, and operators."""
 
+import math
 from collections.abc import Iterable
 
 from inprocess._membership import messages as m
+from inprocess._membership import survey
 from inprocess._membership.office import Office
+from inprocess._membership.register import Register
 from inprocess._membership.steward import Steward
+
+_ANSWER_TIME = 0.25
 
 
 class Desk:
-    def __init__(self, office: Office, steward: Steward) -> None:
+    def __init__(self, office: Office, register: Register, steward: Steward) -> None:
+        self.due = math.inf
+        self.alive: dict[int, m.Alive] = {}
+        self._register = register
         self._office, self._steward, self._post = office, steward, office.post
         self._visits: dict[int, m.Visit] = {}
         self._line: tuple[m.Peer, ...] = ()
@@ -24,6 +32,16 @@ class Desk:
             self._post.send(link, m.Update(self._line, (), None))
         if isinstance(visit, m.Drain):
             self._answer(link, self._steward.drain(visit, now))
+        elif isinstance(visit, m.Ask) and self.due == math.inf:
+            self.due, self.alive = now + _ANSWER_TIME, {}
+            self._office.electorate.broadcast(m.Beat(asks=True))
+
+    def answer_askers(self, attempt: int, phase: str) -> None:
+        office, self.due = self._office, math.inf
+        ranks = survey.rows(office, self._register, self.alive)
+        for link in [link for link, visit in self._visits.items() if isinstance(visit, m.Ask)]:
+            del self._visits[link]
+            self._post.send(link, m.Survey(attempt, phase, m.slot(office.me.rank), ranks))
 
     def lost(self, link: int) -> None:
         self._visits.pop(link, None)

@@ -33,6 +33,8 @@ class Lobby:
     def hear(self, link: int, message: m.Up) -> None:
         if isinstance(message, m.Arrive):
             self.applicants[link].arrival = message
+        elif isinstance(message, m.Checked) and message.entry.health is Health.DEAD:
+            self._refuse(link, f"failed a health check: {message.entry.finding}", for_good=False)
 
     def lost(self, link: int) -> None:
         if (applicant := self.applicants.pop(link, None)) and applicant.holds_slot:
@@ -41,8 +43,7 @@ class Lobby:
     def admit(self, may_enter: bool) -> dict[int, m.Arrive]:
         """Those returned are voters from now on."""
         for link, applicant in list(self.applicants.items()):
-            if not applicant.holds_slot:
-                self._screen(link, applicant)
+            self._screen(link, applicant)
         electorate = self._office.electorate
         if not may_enter or electorate.fresh or not self._office.settled or self._office.meeting:
             return {}
@@ -96,6 +97,6 @@ class Lobby:
                 count = f"max_replacements ({entry.replacements})"
                 self._refuse(link, f"was turned away: the rank is retired after {count}")
 
-    def _refuse(self, link: int, text: str) -> None:
-        del self.applicants[link]
-        self._post.send(link, m.Out("discarded", text, for_good=True))
+    def _refuse(self, link: int, text: str, for_good: bool = True) -> None:
+        self.lost(link)
+        self._post.send(link, m.Out("discarded", text, for_good))

@@ -25,7 +25,7 @@ class Contacts:
 
 @attrs.frozen
 class Local:
-    """This process, and the two things that the protocol asks of it."""
+    """This process, and what the protocol asks of it."""
 
     me: m.Peer
     terms: dict[str, str]
@@ -34,6 +34,7 @@ class Local:
     """Asked only about processes of this machine."""
     idle: Callable[[], float]
     """Seconds since the function last made progress."""
+    step: Callable[[], int | None] = lambda: None
 
 
 class Member:
@@ -137,6 +138,9 @@ class Member:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
+                for kind in (m.Checked, m.Preempt) if self.applying else ():
+                    if kind in self._standing:  # The lobby had no use for it.
+                        self.say(self._standing[kind])
                 self.applying = False
             case m.Update(line, mates, view):
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
@@ -153,7 +157,7 @@ class Member:
             case m.Beat(asks):
                 self._heard = now
                 if asks and self.start:
-                    self.say(m.Alive(min(self._local.idle(), 1e9)))
+                    self.say(m.Alive(min(self._local.idle(), m.LONGEST_IDLE), self._local.step()))
             case m.Hold():
                 self.hold, self._heard = message, now
             case m.Poll(action=action):

@@ -18,6 +18,7 @@ from inprocess.health_check._ledger import Entry
 from inprocess.rank_assignment._chain import Keys
 
 VERSION = 1
+LONGEST_IDLE = 1e9  # JSON has no infinity.
 
 Break = Literal["closed", "reset", "silent"]
 """How a link ended. Only `closed` proves that the other end is gone: a firewall can reset."""
@@ -102,9 +103,16 @@ class View(Record, frozen=True):
 
 
 class Census(Record, frozen=True):
-    active_nodes: tuple[str, ...]
-    standby_nodes: tuple[str, ...]
-    active_ranks: tuple[int, ...]
+    """For the ranks that keep records, by launch rank. From `culprits` on, of the last attempt."""
+
+    active: tuple[int, ...]
+    spares: tuple[int, ...]
+    hosts: dict[int, str]
+    culprits: dict[int, str] = {}
+    trace: str = ""
+    step: int | None = None
+    unnoticed: float = 0.0
+    unwinding: float = 0.0
 
 
 class Report(Record, frozen=True):
@@ -124,6 +132,10 @@ class Report(Record, frozen=True):
     score: Score = Score()
     """As the attempt began. A new coordinator learns it from here."""
     planned: str = ""
+    trace: str = ""
+    unnoticed: float = 0.0
+    """For how long it had been stalled."""
+    unwinding: float = 0.0
 
 
 class Cause(Record, frozen=True):
@@ -178,6 +190,7 @@ class Finished(Message, frozen=True):
 
 class Alive(Message, frozen=True):
     idle: float
+    step: int | None = None
 
 
 class Excuse(Message, frozen=True):
@@ -250,6 +263,32 @@ class Drain(Message, frozen=True):
     undo: bool = False
 
 
+class Ask(Message, frozen=True):
+    pass
+
+
+class Row(Struct, frozen=True):
+    """`inprocess status --json` prints these as they are."""
+
+    launch_rank: int
+    rank: int | None
+    host: str | None
+    pid: int | None
+    role: str
+    health: str
+    finding: str
+    replacements: int
+    step: int | None
+    idle: float | None
+
+
+class Survey(Message, frozen=True):
+    attempt: int
+    phase: str
+    coordinator: int
+    ranks: tuple[Row, ...]
+
+
 class Notice(Message, frozen=True):
     """For the coordinator's own log, or for an operator who asked something."""
 
@@ -281,15 +320,18 @@ class Plan(Message, frozen=True):
     cause: Cause | None = None
     blamed: bool = False
     score: Score = Score()
+    census: Census | None = None
+    """For the first rank and the last, so that the loss of one loses no record."""
     promotions: str = ""
     """This and the rest are for rank 0 alone."""
-    census: Census | None = None
     speaker_was_lost: bool = False
 
 
 class Start(Message, frozen=True):
     address: str
     port: int
+    elapsed: float = 0.0
+    """Since the coordinator learned that the last attempt was over."""
 
 
 class Stop(Message, frozen=True):
@@ -334,14 +376,14 @@ class Out(Message, frozen=True):
     """A replacement would be turned away."""
 
 
-Visit = Watch | Drain
+Visit = Watch | Drain | Ask
 Verdict = Release | End | Out
 _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Excuse | Preempt | Count | Parked
 )
 Up = Join | _OfAttempt | Checked | Roll | Gone | Leave | Quit | Visit
 _OnAttempt = Plan | Start | Stop | Hold | Poll | Target | Finish
-Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Leave | Verdict
+Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
 
 
 class Post(Protocol):

@@ -17,6 +17,7 @@ class Register:
         self.leaving = dict(view.leaving)
         """Live processes that the next roster omits, and why."""
         self._office, self._seating, self._limits = office, office.seating, limits
+        self._failed: dict[tuple[m.Scope, str], str] = {}
         self._replacements = {slot: r for slot, r in self._seating.holders().items() if r != slot}
         for slot, entry in view.ledger.items():
             if entry.health is Health.RESTARTING:  # The applicant will apply here anew.
@@ -52,6 +53,7 @@ class Register:
 
     def started(self) -> bool:
         """Returns whether anything changed."""
+        self._failed.clear()
         stale = [slot for slot, entry in self.entries.items() if entry.health is Health.STALE]
         for slot in stale:
             self.note(slot, Event.STARTED)
@@ -66,7 +68,13 @@ class Register:
             health = Health.STALE if mine.health is Health.STALE else theirs.health
             self.entries[slot] = replace(theirs, health=health, replacements=mine.replacements)
         if (scope := checked.scope) != "rank":
+            text = f"is out with its {scope}, which failed a health check: {theirs.finding}"
+            self._failed[scope, getattr(peers[rank], scope)] = text
             for other in peers.keys() & self._office.electorate.voters:
-                if getattr(peers[other], scope) == getattr(peers[rank], scope):
-                    text = f"is out with its {scope}, which failed a health check"
-                    self.leaving.setdefault(other, f"{text}: {theirs.finding}")
+                self.joined(peers[other])
+
+    def joined(self, peer: m.Peer) -> None:
+        """It may come to a meeting after its host or task has failed."""
+        for (scope, name), text in self._failed.items():
+            if getattr(peer, scope) == name:
+                self.leaving.setdefault(peer.rank, text)

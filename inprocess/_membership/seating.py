@@ -71,11 +71,9 @@ class Seating:
         self.active, self.lost = set(active), {}
 
     def census(self) -> m.Census:
-        ranks = self.order[: len(self.active)]
-        active = dict.fromkeys(self.peers[rank].host for rank in ranks)
-        hosts = dict.fromkeys(self.peers[rank].host for rank in self.order)
-        standby = tuple(host for host in hosts if host not in active)
-        return m.Census(tuple(active), standby, tuple(map(m.slot, ranks)))
+        hosts = {m.slot(rank): self.peers[rank].host for rank in self.order}
+        slots, active = tuple(hosts), len(self.active)
+        return m.Census(slots[:active], slots[active:], hosts)
 
     def promotions(self, ran: Set[int]) -> str:
         """The end of a restart's log line: ", spare 8 as rank 3"."""

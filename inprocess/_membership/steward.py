@@ -55,17 +55,20 @@ class Steward:
             self.due = min(self.due, time)
 
     def admitted(self, now: float) -> None:
-        if self._rules.grow:
+        if self._rules.grow or self._register.drained:
             self.review_at(now + _GROWTH_DELAY)
 
     def tick(self, now: float) -> None:
         if self._convener and now >= self.due:
             self.due = math.inf
+            self.weigh_drains()
             self.reason = "" if self._returning else self._draining() or self._growth()
             self._convener.want("stop" if self._preempted else "regroup" if self.reason else "")
 
     def drain(self, request: m.Drain, now: float) -> m.Notice:
         host, register = request.host, self._register
+        if self._office.meeting:
+            return m.Notice("stays: the job has not begun its first attempt", "refused")
         hosts = {peer.host for peer in self._seating.peers.values()} | register.drained
         if host not in hosts.union(self._seating.former_hosts.values()):
             known = _text.one_line(", ".join(sorted(hosts)))
@@ -83,9 +86,17 @@ class Steward:
         register.leaving = dict.fromkeys(ranks, DRAINED) | register.leaving
         return m.Notice("leaves at the next safe point")
 
+    def weigh_drains(self) -> None:
+        """A drain waits for as long as the job could not go on without its ranks."""
+        register = self._register
+        if ranks := set[int]().union(*map(self.ranks_on, register.drained)):
+            others = {rank: text for rank, text in register.leaving.items() if text != DRAINED}
+            possible = self._roster_without(ranks)
+            register.leaving = dict.fromkeys(sorted(ranks) if possible else (), DRAINED) | others
+
     def ranks_on(self, host: str) -> set[int]:
-        peers = self._seating.peers
-        return {rank for rank in self._office.electorate.voters if peers[rank].host == host}
+        peers, voters = self._seating.peers, self._office.electorate.voters
+        return {rank for rank in peers.keys() & voters if peers[rank].host == host}
 
     def _draining(self) -> str:
         ranks = self._register.leaving.keys() & {*self._seating.active, self._office.me.rank}

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Self
 
 from msgspec.structs import replace
@@ -52,6 +53,15 @@ class Visitor:
             self.lost = refused or now >= self._search.deadline
         return said
 
+    @property
+    def connected(self) -> bool:
+        return any(self._links.quiet_for(link) < math.inf for link in self._search.links)
+
+    def follow(self, seconds: float) -> Iterator[m.Message]:
+        deadline = time.monotonic() + seconds
+        while not self.lost and (left := deadline - time.monotonic()) > 0:
+            yield from self.listen(min(left, 1))
+
     def _look(self) -> None:
         now, self._link = time.monotonic(), None
         self._failures: Counter[int] = Counter()
@@ -79,7 +89,11 @@ class Visitor:
 
 
 def is_running(card: Card, patience: float) -> bool:
-    with Visitor(card, None, patience) as visitor:
+    """Ranks that take the call but say nothing may be about to find their coordinator lost."""
+    deadline = time.monotonic() + patience
+    with Visitor(card, None) as visitor:
         while not visitor.answered and not visitor.lost:
-            visitor.listen(patience)
+            if time.monotonic() >= deadline and not visitor.connected:
+                break
+            visitor.listen(0.1)
         return visitor.answered

@@ -35,6 +35,8 @@ class Cycles:
 
     def _begin(self, cycle: int, census: Census) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
+        active = dict.fromkeys(census.hosts[rank] for rank in census.active)
+        standby = [host for host in dict.fromkeys(census.hosts.values()) if host not in active]
         info = {
             "version": FORMAT_VERSION,
             "job_id": self._job,
@@ -42,9 +44,9 @@ class Cycles:
             "cycle_number": cycle,
             "cycle_start_time": _time(0),
             "cycle_end_time": None,
-            "active_nodes": census.active_nodes,
-            "standby_nodes": census.standby_nodes,
-            "active_ranks": census.active_ranks,
+            "active_nodes": list(active),
+            "standby_nodes": standby,
+            "active_ranks": census.active,
         }
         _write(path := self._path(cycle), info)
         _files.replace(self.link, lambda new: new.symlink_to(path.name))

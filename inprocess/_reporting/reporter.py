@@ -1,4 +1,4 @@
-"""What one rank says and records about attempts while it is rank 0."""
+"""What a rank says and records about attempts. Most of it falls to rank 0."""
 
 import contextlib
 import logging
@@ -7,11 +7,15 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from inprocess import _text
 from inprocess._membership import messages as m
+from inprocess._membership.card import Card
+from inprocess._reporting import records
 from inprocess._reporting.attribution import Attribution
 from inprocess._reporting.cycles import Cycles
+from inprocess._reporting.journal import Callback, Journal
 from inprocess._threads import call_within
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import Restart
@@ -23,11 +27,17 @@ class Reporter:
     def __init__(
         self,
         config: FaultToleranceConfig,
-        token: str,
+        card: Card,
+        callback: Callback | None,
         stop: Callable[[str], None],
         stack: contextlib.ExitStack,
     ) -> None:
-        self.job = _scheduler_job() or token[:8]
+        self.job = _scheduler_job() or card.job[:8]
+        # A job that is requeued keeps the scheduler's id.
+        self._run, self._call = "-".join(filter(None, [_scheduler_job(), card.job[:8]])), card.call
+        self.journal = Journal(config.journal_dir, callback, f"{self._run}.{os.urandom(4).hex()}")
+        stack.callback(self.journal.flush)
+        self._awaits_ping: tuple[m.Plan, float] | None = None
         self.cycles = Cycles(config.cycle_info_dir, self.job) if config.cycle_info_dir else None
         self._iteration_file = config.checkpoint_iteration_file
         self._attribution: Attribution | None = None
@@ -37,8 +47,8 @@ class Reporter:
             stack.callback(self._attribution.close)
         stack.callback(self.attempt_ended)
 
-    def attempt_began(self, plan: m.Plan, stopped_at: float) -> Restart | None:
-        cause, restart = plan.cause, None
+    def attempt_began(self, plan: m.Plan, start: m.Start, heard_at: float) -> Restart | None:
+        cause, restart, connecting = plan.cause, None, time.monotonic() - heard_at
         _log.debug("inprocess: attempt %d begins, as rank %d.", plan.attempt, plan.rank)
         if cause:
             restart = Restart(
@@ -46,17 +56,37 @@ class Reporter:
                 cause=cause.kind,
                 culprits=cause.culprits,
                 description=cause.text,
-                duration=time.monotonic() - stopped_at,
+                duration=start.elapsed + connecting,
             )
         if plan.rank == 0 and cause and restart:
             self._announce(plan, cause, restart.duration)
-        if self.cycles and plan.census:
+        if self.journal.enabled and plan.census:
+            ending = _ending(cause, plan.census, start.elapsed, connecting) if cause else None
+            self._record_start(plan, plan.census, ending)
+        if self.cycles and plan.census and plan.rank == 0:
             self._cycle = plan.attempt
             self.cycles.begin(plan.attempt, plan.census)
         return restart
 
+    def first_ping(self, step: int | None) -> None:
+        if self._awaits_ping and (census := self._awaits_ping[0].census):
+            (plan, since), self._awaits_ping = self._awaits_ping, None
+            known = step is not None and census.step is not None and not self._iteration_file
+            lost = max((census.step or 0) - (step or 0) + 1, 0) if known else None
+            phases = {"setup": round(time.monotonic() - since, 6)}
+            self.journal.add(records.Resumed(step, lost, phases, **self._head(plan.attempt)))
+
+    def injected(self, attempt: int, rank: int, fault: str) -> None:
+        self.journal.add(records.Injected(rank, fault, **self._head(attempt)))
+        self.journal.flush()
+
+    def job_ended(self, attempt: int, verdict: m.Release | m.End) -> None:
+        text = verdict.text if isinstance(verdict, m.End) else ""
+        completed = isinstance(verdict, m.Release)
+        self.journal.add(records.Ended(completed, text, **self._head(attempt)))
+
     def attempt_ended(self, seconds_ago: float = 0.0) -> None:
-        cycle, self._cycle = self._cycle, None
+        cycle, self._cycle, self._awaits_ping = self._cycle, None, None
         if self.cycles and cycle is not None:
             self.cycles.end(cycle, seconds_ago)
 
@@ -73,6 +103,19 @@ class Reporter:
             _log.warning("inprocess: cannot read checkpoint_iteration_file %s: %s", path, text)
             return None
 
+    def _head(self, attempt: int) -> dict[str, Any]:
+        return {"job": self._run, "call": self._call, "attempt": attempt, "time": time.time()}
+
+    def _record_start(self, plan: m.Plan, census: m.Census, after: records.Ending | None) -> None:
+        hosts: dict[str, list[int]] = {}
+        for rank, host in census.hosts.items():
+            hosts.setdefault(host, []).append(rank)
+        by_host = {host: tuple(ranks) for host, ranks in hosts.items()}
+        head = self._head(plan.attempt)
+        started = records.Started(census.active, census.spares, by_host, after, **head)
+        self.journal.add(started, copy=plan.rank != 0)
+        self._awaits_ping = (plan, time.monotonic()) if plan.rank == 0 else None
+
     def _announce(self, plan: m.Plan, cause: m.Cause, duration: float) -> None:
         size, text = plan.active_world_size, cause.text.rstrip(".")
         if cause.places:
@@ -86,6 +129,26 @@ class Reporter:
             self.cycles.end(cause.attempt, duration)
         if self._attribution and cause.kind != "planned":
             self._attribution.fault()
+
+
+def _ending(cause: m.Cause, census: m.Census, elapsed: float, connecting: float) -> records.Ending:
+    unwinding = min(census.unwinding, elapsed)
+    phases = {
+        "notice": census.unnoticed,
+        "unwind": unwinding,
+        "gather": elapsed - unwinding,
+        "connect": connecting,
+    }
+    return records.Ending(
+        attempt=cause.attempt,
+        cause=cause.kind,
+        description=cause.text,
+        culprits=tuple(records.Culprit(*culprit) for culprit in census.culprits.items()),
+        traceback=census.trace,
+        places=cause.places,
+        step=census.step,
+        phases={phase: round(seconds, 6) for phase, seconds in phases.items()},
+    )
 
 
 def read_iteration(path: Path) -> int:

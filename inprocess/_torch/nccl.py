@@ -61,3 +61,9 @@ def device_is_busy() -> bool:
         return (device := _device()) is not None and not torch.cuda.default_stream(device).query()
     except RuntimeError:
         return False
+
+
+def occupy_device() -> None:
+    """Runs a kernel that does not end, and waits for it."""
+    torch.cuda._sleep(1 << 62)
+    torch.cuda.synchronize()

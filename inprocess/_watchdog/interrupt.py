@@ -78,6 +78,7 @@ class Interrupter:
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
         self._inside = self._handling = False
         self._sending = threading.Lock()
+        self._errand: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def installed(self, wakeup_fd: int) -> Iterator[None]:
@@ -106,6 +107,11 @@ class Interrupter:
         if self.on_main:
             self.answered = False
             _thread.interrupt_main(_SIGNAL)
+
+    def run_when_safe(self, errand: Callable[[], None]) -> None:
+        """On the main thread, if it stands where an exception could be raised. Else not at all."""
+        self._errand = errand
+        self.probe()
 
     def progressed(self) -> bool:
         if self.on_main:
@@ -150,6 +156,9 @@ class Interrupter:
         self.answered |= not any(entry.f_code.co_filename == _POLLING for entry in stack(frame))
         if self._handling or os.getpid() != self._pid or not self._inside or _is_own(frame):
             return
+        errand, self._errand = self._errand, None
+        if errand and _is_safe(frame):
+            errand()
         self._handling = True
         try:
             self._catch_up()

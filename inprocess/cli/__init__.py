@@ -2,8 +2,11 @@
 
 import click
 
+from inprocess.cli.doctor import doctor
 from inprocess.cli.drain import drain
+from inprocess.cli.report import report
 from inprocess.cli.run import run
+from inprocess.cli.status import status
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,5 +18,5 @@ def main() -> None:
     """
 
 
-main.add_command(run)
-main.add_command(drain)
+for command in run, status, drain, report, doctor:
+    main.add_command(command)

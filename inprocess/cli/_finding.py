@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def job_options(command: F) -> F:
     by_file = click.option(
         "--rendezvous-file",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        type=click.Path(path_type=Path),
         envvar="INPROCESS_RENDEZVOUS_FILE",
         help="The job's rendezvous_file. Not needed on a host where it runs.",
     )
@@ -29,7 +29,9 @@ def find(rendezvous_file: Path | None, pid: int | None) -> Card:
         except ValueError as error:
             raise click.ClickException(str(error)) from None
         if card is None:
-            raise click.ClickException(f"No job has written to {rendezvous_file} yet.")
+            raise click.ClickException(
+                f"{rendezvous_file} is missing or empty: no job has written it."
+            )
         return card
     ranks = [(owner, card) for owner, card in of_local_ranks() if pid in (None, owner)]
     jobs = {card.job: (owner, card) for owner, card in sorted(ranks, key=lambda r: r[1].call)}

@@ -1,6 +1,5 @@
 """`inprocess drain`: takes a host out of a running job."""
 
-import time
 from pathlib import Path
 
 import click
@@ -15,7 +14,7 @@ from inprocess.cli._finding import find, job_options
 @click.argument("host")
 @click.option("--undo", is_flag=True, help="Lets the host's replacements join again.")
 @click.option(
-    "--timeout", type=click.FloatRange(0), default=600, help="Seconds to wait; 600 by default."
+    "--timeout", type=click.FloatRange(1), default=600, help="Seconds to wait; 600 by default."
 )
 @job_options
 def drain(
@@ -25,24 +24,23 @@ def drain(
 
     Example: inprocess drain node07
     """
-    deadline, name, told = time.monotonic() + timeout, _text.one_line(host), set[str]()
+    name, told = _text.one_line(host), set[str]()
     with Visitor(find(rendezvous_file, pid), m.Drain(host, undo)) as visitor:
-        while not visitor.lost:
-            if told and time.monotonic() >= deadline:
-                raise click.ClickException(
-                    f"{name} is still in the job after {timeout:g} s, and the request stands. "
-                    "Does every rank call call.safe_point()?"
-                )
-            for word in visitor.listen(0.2):
-                if isinstance(word, m.Verdict):
-                    click.echo("The job has ended.")
+        for word in visitor.follow(timeout):
+            if isinstance(word, m.Verdict):
+                click.echo("The job has ended.")
+                return
+            if isinstance(word, m.Notice) and word.text not in told:
+                told.add(word.text)
+                text = f"{name} {_text.one_line(word.text, 1000)}."
+                if word.outcome == "refused":
+                    raise click.ClickException(text)
+                click.echo(text)
+                if word.outcome:
                     return
-                if isinstance(word, m.Notice) and word.text not in told:
-                    told.add(word.text)
-                    text = f"{name} {_text.one_line(word.text, 1000)}."
-                    if word.outcome == "refused":
-                        raise click.ClickException(text)
-                    click.echo(text)
-                    if word.outcome:
-                        return
+    if told and not visitor.lost:
+        raise click.ClickException(
+            f"{name} is still in the job after {timeout:g} s, and the request stands. "
+            "Does every rank call call.safe_point()?"
+        )
     raise click.ClickException("The job does not answer: it has ended, or cannot be reached.")

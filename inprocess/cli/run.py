@@ -18,9 +18,18 @@ from inprocess.config import from_environment
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--nproc", type=click.IntRange(1, 1024), help="Ranks to start on this host.")
 @click.option("--respawn", is_flag=True, help="Starts a new process for one that is lost.")
-@click.argument("script", type=click.Path(exists=True))
+@click.option(
+    "--inject", metavar="PLAN", multiple=True, help="Faults to rehearse; may be repeated."
+)
+@click.argument("script", type=click.Path())
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(nproc: int | None, respawn: bool, script: str, arguments: tuple[str, ...]) -> None:
+def run(
+    nproc: int | None,
+    respawn: bool,
+    inject: tuple[str, ...],
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
     """Runs SCRIPT, and exits 0 if the job completed.
 
     With --nproc, the whole job runs on this host. Without it, this is one rank of torchrun,
@@ -29,11 +38,19 @@ def run(nproc: int | None, respawn: bool, script: str, arguments: tuple[str, ...
     \b
     Examples:
       inprocess run --nproc 4 --respawn train.py --epochs 3
+      inprocess run --nproc 4 --inject "kill:rank=1,step=20" train.py
       torchrun --nproc-per-node 8 -m inprocess run train.py
     """
+    if not os.path.exists(script):
+        raise click.ClickException(f"The script {script!r} does not exist.")
+    if inject:
+        os.environ["INPROCESS_INJECT"] = ";".join(inject)
     try:
-        from_environment(os.environ)
         environs = _whole_job(nproc) if nproc else [_one_rank()]
+        if plan := from_environment(os.environ)[0].get("inject"):
+            from inprocess._rehearsal.plan import parse
+
+            parse(str(plan), Launch.read(environs[0]).world_size)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
     command = [sys.executable, "-u", script, *arguments]

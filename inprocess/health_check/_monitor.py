@@ -34,10 +34,12 @@ class Probe:
     scope: m.Scope = "rank"
 
     def __call__(self) -> str | None:
-        return call_within(self.look, self.timeout, "it")
+        return call_within(self.look, self.timeout, "it", fair=True)
 
 
-def probes(config: FaultToleranceConfig, gpu: Gpu, seen: set[str]) -> list[Probe]:
+def probes(
+    config: FaultToleranceConfig, gpu: Gpu, seen: set[str], replaces: bool = False
+) -> list[Probe]:
     """Those of scope `rank` are cheap. The others run before an attempt, in one rank of a host."""
     limit = config.health_check_timeout
     ports = functools.partial(_network.check_ports, config.link_state_path_template, seen)
@@ -48,7 +50,7 @@ def probes(config: FaultToleranceConfig, gpu: Gpu, seen: set[str]) -> list[Probe
     paths = functools.partial(_storage.check_paths, config.storage_healthcheck_path or (), limit)
     folder = config.segment_health_check_dir or ""
     segment = functools.partial(_storage.check_segment, folder, os.environ)
-    leads_task = os.environ.get("SLURM_PROCID", "").strip() == "0"
+    leads_task = replaces or os.environ.get("SLURM_PROCID", "").strip() == "0"
     chosen = [
         (config.enable_gpu_healthcheck, Probe("GPU", gpu.check_recovery, limit)),
         (config.enable_gpu_healthcheck, Probe("NVLink", gpu.check_links, limit)),
@@ -67,13 +69,17 @@ def thresholds(config: FaultToleranceConfig) -> Thresholds:
 
 class Monitor:
     def __init__(
-        self, config: FaultToleranceConfig, seen: set[str], say: Callable[[m.Checked], None]
+        self,
+        config: FaultToleranceConfig,
+        seen: set[str],
+        say: Callable[[m.Checked], None],
+        replaces: bool = False,
     ) -> None:
         self.error: Exception | None = None
         """Why this rank must leave."""
         self._config, self._say = config, say
         self._gpu = Gpu(seen)
-        self._probes = probes(config, self._gpu, seen)
+        self._probes = probes(config, self._gpu, seen, replaces)
         self._entry, self._limits = Entry(), thresholds(config)
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="inprocess-health", daemon=True)

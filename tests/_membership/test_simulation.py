@@ -6,6 +6,7 @@ from inprocess._membership import messages as m
 from inprocess._membership.coordinator import Coordinator
 from inprocess._membership.electorate import LINE_LENGTH, Electorate
 from inprocess._membership.timing import Timing
+from inprocess.health_check._ledger import Entry, Health
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
 from tests._membership.simulation import TIMING, Process, World
@@ -229,3 +230,48 @@ def test_cost_of_a_restart_grows_in_proportion(monkeypatch):
     (few, small), (many, large) = cost(40), cost(400)
     assert many <= 12 * few
     assert large <= 12 * small
+
+
+def drain(world, host):
+    coordinator = next(p for p in world.live if p.node.coordinator)
+    coordinator.do(coordinator.node.opened, 10**9, world.clock.now)
+    coordinator.do(coordinator.node.received, 10**9, m.Drain(host), world.clock.now)
+
+
+def test_drain_at_the_first_meeting_does_no_harm():
+    world = World(0, [0, 1, 1])
+    drain(world, "host0")
+    assert world.finish() == [0, 1, 2]
+
+
+def test_drain_waits_while_the_job_cannot_do_without_the_host():
+    world = running([0, 0, 1])
+    drain(world, "host0")
+    world.processes[2].exit("killed")
+    world.run_for(2)
+    assert [process.rank for process in world.live] == [0, 1]
+    new = world.replace(world.processes[2])
+    assert world.finish() == [new.rank]
+
+
+@pytest.mark.parametrize("why", ["sick", "drained"])
+def test_applicant_that_becomes_unfit_while_it_waits_is_not_let_in(why):
+    world = running([0, 0, 1], grow=True)
+    new = world.replace(world.processes[2], host=1)
+    world.run_for(1)
+    if why == "sick":
+        new.do(new.node.say, m.Checked(Entry(Health.DEAD, "link")), world.clock.now)
+        world.run_for(1)
+    else:
+        drain(world, "host1")
+    world.processes[2].exit("killed")
+    assert world.finish() == [0, 1]
+    assert new.node.member.applying
+
+
+def test_rank_that_comes_late_to_a_host_that_failed_is_left_out():
+    world = World(0, [0, 1, 1])
+    world.processes[2].pause(1)
+    sick = world.processes[1]
+    sick.do(sick.node.say, m.Checked(Entry(Health.DEAD, "mount"), "host"), 0.0)
+    assert world.finish() == [0]

@@ -1,8 +1,10 @@
 """Each built-in check, on directory trees built here and a stand-in for NVML's library."""
 
+import ctypes
 import os
 import shutil
 import threading
+import time
 import types
 
 import psutil
@@ -15,7 +17,7 @@ from inprocess.exception import HealthCheckError
 from inprocess.health_check import _network, _storage
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._leftovers import Leftovers
-from inprocess.health_check._monitor import Monitor
+from inprocess.health_check._monitor import Monitor, Probe
 from tests.health_check.nvml import Library
 
 STATE = State(rank=0, world_size=1, initial_rank=0, initial_world_size=1)
@@ -111,6 +113,19 @@ def test_probe_with_no_answer_takes_three_in_a_row(nvml, how):
         states.append(said[-1].entry.health.name[0] if said else "H")
     assert "".join(states) == "HSSHSSD"
     assert "3 times in a row, the GPU check gave no answer" in str(monitor.error)
+
+
+def test_function_that_holds_the_gil_is_not_held_against_a_probe():
+    def look():
+        for _ in range(5):
+            time.sleep(0.001)
+        return "fine"
+
+    found = []
+    (thread := threading.Thread(target=lambda: found.append(Probe("GPU", look, 0.5)()))).start()
+    while thread.is_alive():
+        ctypes.PyDLL(None).usleep(150_000)
+    assert found == ["fine"]
 
 
 def test_absent_hardware_is_no_failure_and_costs_no_thread(nvml, tmp_path):

@@ -1,0 +1,1 @@
+"""Faults on request. Nothing here is imported unless the option `inject` is set."""

@@ -1,0 +1,107 @@
+"""What a journal says of each wrapped call: its attempts, and the sums over them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
+
+import attrs
+
+from inprocess._reporting.records import Ended, Ending, Injected, Record, Resumed, Started
+
+
+@attrs.frozen
+class Attempt:
+    started: Started
+    resumed: Resumed | None
+    end: float
+    """When its fault struck, or the history ends."""
+
+    @property
+    def working_since(self) -> float:
+        return min(self.resumed.time if self.resumed else self.started.time, self.end)
+
+
+@attrs.frozen
+class Restart:
+    ending: Ending
+    into: Attempt
+    time: float
+    rehearsed: tuple[str, ...]
+
+    @property
+    def phases(self) -> dict[str, float]:
+        return self.ending.phases | (self.into.resumed.phases if self.into.resumed else {})
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.phases.values())
+
+    @property
+    def steps_lost(self) -> int | None:
+        return self.into.resumed.steps_lost if self.into.resumed else None
+
+
+class History:
+    def __init__(self, records: list[Record]) -> None:
+        starts = {r.attempt: r for r in records if isinstance(r, Started)}
+        resumed = {r.attempt: r for r in records if isinstance(r, Resumed)}
+        injected: dict[int, list[str]] = {}
+        for record in records:
+            if isinstance(record, Injected):
+                injected.setdefault(record.attempt, []).append(record.fault)
+        ordered = [starts[attempt] for attempt in sorted(starts)]
+        self.job, self.call = ordered[0].job, ordered[0].call
+        self.start, self.end = ordered[0].time, max(record.time for record in records)
+        self.ended = next((r for r in records if isinstance(r, Ended)), None)
+        # Clocks differ between hosts, so no fault is put before the start of its attempt.
+        ends = [max(_fault_time(b), a.time) for a, b in pairwise(ordered)]
+        self.attempts = [
+            Attempt(started, resumed.get(started.attempt), end)
+            for started, end in zip(ordered, [*ends, self.end], strict=True)
+        ]
+        self.restarts = [
+            Restart(after, into, _fault_time(into.started), tuple(injected.get(after.attempt, ())))
+            for into in self.attempts
+            if (after := into.started.after)
+        ]
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def training_share(self) -> float:
+        """In a job that pings, an attempt that never did has trained for no time at all."""
+        pings = any(attempt.resumed for attempt in self.attempts)
+        working = [a.end - a.working_since for a in self.attempts if a.resumed or not pings]
+        return min(sum(working) / self.seconds, 1) if self.seconds > 0 else 0
+
+    @property
+    def steps_lost(self) -> int | None:
+        known = [r.steps_lost for r in self.restarts if r.steps_lost is not None]
+        return sum(known) if known else None
+
+    @property
+    def causes(self) -> Counter[str]:
+        return Counter(restart.ending.cause for restart in self.restarts)
+
+    def hosts(self) -> list[tuple[str, Counter[str]]]:
+        """The causes of the restarts that each was blamed for, the worst host first."""
+        blamed: dict[str, Counter[str]] = {}
+        for restart in self.restarts:
+            for host in {culprit.host for culprit in restart.ending.culprits}:
+                blamed.setdefault(host, Counter())[restart.ending.cause] += 1
+        return sorted(blamed.items(), key=lambda item: (-item[1].total(), item[0]))
+
+
+def histories(records: Iterable[Record]) -> list[History]:
+    """Oldest first."""
+    calls: dict[tuple[str, int], list[Record]] = {}
+    for record in records:
+        calls.setdefault((record.job, record.call), []).append(record)
+    begun = [found for found in calls.values() if any(isinstance(r, Started) for r in found)]
+    return sorted(map(History, begun), key=lambda history: history.start)
+
+
+def _fault_time(started: Started) -> float:
+    return started.time - (sum(started.after.phases.values()) if started.after else 0)

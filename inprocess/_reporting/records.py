@@ -1,0 +1,95 @@
+"""The journal's records, and how they are read back. docs/journal.md states the format."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+PATTERN = "journal.*.jsonl"
+_LONGEST_LINE = 1 << 26
+
+
+class Culprit(msgspec.Struct, frozen=True):
+    rank: int
+    host: str
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """Why the attempt before ended, and the seconds that each phase of the restart took."""
+
+    attempt: int
+    cause: Literal["exception", "hang", "loss", "planned"]
+    description: str
+    culprits: tuple[Culprit, ...]
+    traceback: str
+    places: str
+    step: int | None
+    phases: dict[str, float]
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
+    version: int = FORMAT_VERSION
+    job: str
+    call: int
+    attempt: int
+    time: float
+
+
+class Started(Record, frozen=True):
+    active: tuple[int, ...]
+    spares: tuple[int, ...]
+    hosts: dict[str, tuple[int, ...]]
+    after: Ending | None
+
+
+class Resumed(Record, frozen=True):
+    step: int | None
+    steps_lost: int | None
+    phases: dict[str, float]
+
+
+class Injected(Record, frozen=True):
+    rank: int
+    fault: str
+
+
+class Ended(Record, frozen=True):
+    completed: bool
+    description: str
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+_decode = msgspec.json.Decoder(Started | Resumed | Injected | Ended).decode
+
+
+class Reader:
+    """Yields the records of a directory's files, in no order, and some of them twice."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = sorted(path for path in folder.glob(PATTERN) if path.is_file())
+        self.damaged: list[str] = []
+        """Lines that were passed over. A torn last line is no damage."""
+
+    def __iter__(self) -> Iterator[Record]:
+        for path in self.files:
+            with path.open("rb") as file:
+                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+                    if record := _parse(line.removeprefix(b"\xef\xbb\xbf"), path):
+                        yield record
+                    elif line.strip() and (line.endswith(b"\n") or len(line) == _LONGEST_LINE):
+                        self.damaged.append(f"{path.name}:{number}")
+
+
+def _parse(line: bytes, path: Path) -> Record | None:
+    try:
+        if msgspec.json.decode(line, type=_Version).version <= FORMAT_VERSION:
+            record: Record = _decode(line)
+            return record
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    raise ValueError(f"{path} was written by a later release of inprocess. Upgrade to read it.")

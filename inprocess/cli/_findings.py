@@ -1,0 +1,139 @@
+"""What `inprocess doctor` looks at. A finding that is not `ok` says how to fix it."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import platform
+import re
+import resource
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from inprocess import _schedulers, _text
+from inprocess._launch import Launch
+from inprocess.config import FaultToleranceConfig
+from inprocess.exception import HealthCheckError
+from inprocess.health_check._gpu import Gpu
+from inprocess.health_check._monitor import probes
+
+_TORCH_RUN_ON = (2, 13), (2, 14)
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warn", "FAIL"]
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def versions() -> Iterator[Finding]:
+    ours = importlib.metadata.version("inprocess")
+    yield Finding("ok", "versions", f"inprocess {ours}, Python {platform.python_version()}")
+    try:
+        import torch
+    except Exception as error:
+        yield Finding("FAIL", "torch", _text.exception(error), "Install torch.")
+        return
+    found, dist = f"torch {torch.__version__}", torch.distributed
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if not dist.is_available():
+        yield Finding("FAIL", "torch", f"{found} lacks torch.distributed", "Install a full build.")
+    elif not _TORCH_RUN_ON[0] <= release <= _TORCH_RUN_ON[1]:
+        known = " to ".join(".".join(map(str, end)) for end in _TORCH_RUN_ON)
+        yield Finding("warn", "torch", f"{found} has not been tested", f"Use {known}, or rehearse.")
+    else:
+        nccl = "NCCL" if dist.is_nccl_available() else "no NCCL"
+        yield Finding("ok", "torch", f"{found}, {nccl}, {torch.cuda.device_count()} GPUs")
+
+
+def nccl_settings(environ: Mapping[str, str], hard_timeout: float | None) -> Iterator[Finding]:
+    def number(name: str, default: int = 0) -> int:
+        return int(text) if (text := environ.get(name, "").strip()).isdecimal() else default
+
+    found = []
+    if number(name := "NCCL_NVLS_ENABLE"):
+        found.append(("NVLink SHARP is on, and may not survive an abort", f"Unset {name}."))
+    monitor = number(name := "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC")
+    if 0 < monitor < (hard_timeout or math.inf) and number("TORCH_NCCL_ENABLE_MONITORING", 1):
+        fix = f"Raise {name} above hard_timeout."
+        found.append((f"torch may end a rank after {monitor} s, before it is restarted", fix))
+    for name in "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS":
+        if number(name):
+            yield Finding("ok", "NCCL", f"{name} would end a rank; the wrapper sets it to 0")
+    yield from (Finding("warn", "NCCL", *harm) for harm in found)
+    if not found:
+        yield Finding("ok", "NCCL", "no setting would defeat a restart")
+
+
+def launcher(environ: Mapping[str, str]) -> Iterator[Finding]:
+    found = list(_launcher_harms(environ))
+    try:
+        launch = Launch.read({**environ, **_schedulers.variables(environ)})
+        if launch.world_size > 1:
+            launch.require_master()
+    except ValueError as error:
+        problem, _, fix = str(error).partition(". ")
+        found.append(Finding("FAIL", "launcher", problem, fix or "Correct it."))
+    yield from found or [Finding("ok", "launcher", "no flag or variable would defeat a restart")]
+
+
+def _launcher_harms(environ: Mapping[str, str]) -> Iterator[Finding]:
+    def warn(text: str, fix: str) -> Finding:
+        return Finding("warn", "launcher", text, fix)
+
+    if "TORCHELASTIC_RUN_ID" in environ:
+        yield warn("torchrun ends all workers when one dies", "Use torchrun -m inprocess run.")
+    if "OMPI_COMM_WORLD_RANK" in environ:
+        yield warn("mpirun ends all ranks when one dies", "Use mpirun inprocess run.")
+    if environ.get("SLURM_KILL_BAD_EXIT", "0").strip() not in ("", "0"):
+        yield warn("SLURM_KILL_BAD_EXIT is set", "Use srun --kill-on-bad-exit=0 inprocess run.")
+    if environ.get("SLURM_WAIT", "0").strip() not in ("", "0"):
+        yield warn("SLURM_WAIT ends the step after one task has ended", "Use srun --wait=0.")
+    if "SLURM_JOB_ID" in environ and not {"SLURM_NO_KILL", "SBATCH_NO_KILL"} & environ.keys():
+        yield warn("SLURM may end the job when a node fails", "Give sbatch and srun --no-kill.")
+    for name in "GLOO_SOCKET_IFNAME", "INPROCESS_INTERFACE":
+        nics, addresses = psutil.net_if_addrs(), environ.get(name, "").replace(",", " ").split()
+        known = {*nics, *(entry.address for entries in nics.values() for entry in entries)}
+        if unknown := [address for address in addresses if address not in known]:
+            fix = f"Choose from {', '.join(nics)}."
+            yield Finding("FAIL", "launcher", f"{name} names {unknown[0]}, which is not here", fix)
+
+
+def descriptors(world_size: int) -> Iterator[Finding]:
+    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4 * world_size + 768
+    if 0 <= hard < needed:
+        text = f"the hard limit is {hard}, and {world_size} ranks need {needed}"
+        yield Finding("FAIL", "descriptors", text, "Raise `ulimit -Hn`, or LimitNOFILE.")
+    else:
+        room = f"enough for {(hard - 768) // 4} ranks" if hard >= 0 else "no limit"
+        yield Finding("ok", "descriptors", room)
+
+
+def health(config: FaultToleranceConfig) -> Iterator[Finding]:
+    with contextlib.closing(gpu := Gpu(set())):
+        for probe in probes(config, gpu, set()):
+            topic = f"{probe.name} check"
+            try:
+                yield Finding("ok", topic, probe() or "does not apply: no such hardware")
+            except HealthCheckError as error:
+                yield Finding("FAIL", topic, str(error), "Repair it, or leave this host out.")
+            except Exception as error:
+                fix = "Correct its option or turn it off: a rank with no answer is left out."
+                yield Finding("FAIL", topic, _text.exception(error), fix)
+
+
+def folders(config: FaultToleranceConfig) -> Iterator[Finding]:
+    shared = config.rendezvous_file and (os.path.dirname(config.rendezvous_file) or ".")
+    named = {"journal_dir": config.journal_dir, "cycle_info_dir": config.cycle_info_dir}
+    for option, folder in (named | {"rendezvous_file": shared}).items():
+        if folder:
+            path = Path(folder).absolute()
+            try:
+                tempfile.TemporaryFile(dir=next(filter(Path.exists, [path, *path.parents]))).close()
+            except OSError as error:
+                yield Finding("FAIL", option, f"{folder}: {error.strerror}", "Name a writable one.")

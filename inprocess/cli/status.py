@@ -1,0 +1,62 @@
+"""`inprocess status`: what a running job's coordinator knows."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import click
+import msgspec
+
+from inprocess._membership import messages as m
+from inprocess._membership.card import Card
+from inprocess._membership.visitor import Visitor
+from inprocess.cli import _wording
+from inprocess.cli._finding import find, job_options
+
+_PATIENCE = 10.0
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Prints one JSON object.")
+@job_options
+def status(as_json: bool, rendezvous_file: Path | None, pid: int | None) -> None:
+    """Shows a running job: its attempt and step, and each rank's host, role and health.
+
+    Example: watch inprocess status
+    """
+    survey = _ask(find(rendezvous_file, pid))
+    step = max((row.step for row in survey.ranks if row.step is not None), default=None)
+    if as_json:
+        head = {"attempt": survey.attempt, "phase": survey.phase, "step": step}
+        click.echo(json.dumps(head | {"ranks": msgspec.to_builtins(survey.ranks)}))
+        return
+    from inprocess.cli._terminal import table
+
+    roles = Counter(row.role for row in survey.ranks)
+    at = "" if step is None else f" at step {step}"
+    counts = ", ".join(f"{count} {role}" for role, count in sorted(roles.items()))
+    click.echo(f"Attempt {survey.attempt}, {survey.phase}{at}: {counts}.\n")
+    headers = ["Launch rank", "Rank", "Host", "Pid", "Role", "Health", "Step", "Idle", "Note"]
+    table(headers, (_cells(row, survey.coordinator) for row in survey.ranks))
+
+
+def _ask(card: Card) -> m.Survey:
+    with Visitor(card, m.Ask(), _PATIENCE) as visitor:
+        for word in visitor.follow(_PATIENCE):
+            if isinstance(word, m.Survey):
+                return word
+            if isinstance(word, m.Verdict):
+                raise click.ClickException("The job has just ended.")
+    raise click.ClickException(
+        "The job does not answer: it has ended, cannot be reached, or its coordinator is stuck."
+    )
+
+
+def _cells(row: m.Row, coordinator: int) -> list[object]:
+    notes = ["coordinates"] * (row.launch_rank == coordinator) + [row.finding] * bool(row.finding)
+    notes += [f"replaced {_wording.counted(row.replacements, 'time')}"] * bool(row.replacements)
+    idle = None if row.idle is None else _wording.span(row.idle)
+    return [
+        *(row.launch_rank, row.rank, row.host, row.pid, row.role, row.health, row.step, idle),
+        "; ".join(notes),
+    ]

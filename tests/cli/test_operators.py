@@ -1,0 +1,90 @@
+"""`inprocess status` and `inprocess doctor`, and what all commands share."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch.distributed as dist
+from click.testing import CliRunner
+
+from inprocess import FaultToleranceConfig
+from inprocess.cli import _findings, main
+from inprocess.rank_assignment import MaxActiveWorldSize
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_status_shows_each_rank_and_disturbs_none(jobs):
+    def train(me, call):
+        dist.init_process_group("gloo")
+        call.ping(40 + me.rank)
+        me.up(call)
+        while not me.events("finish"):
+            time.sleep(0.01)
+
+    def env(rank):
+        return {"INPROCESS_NODE_NAME": f"[red]n{rank}\x1b"}
+
+    job = jobs.wrap(train, 4, env, rank_assignment=MaxActiveWorldSize(2))
+    job.await_event("up", 2)
+    job.signal(0, signal.SIGKILL)
+    job.await_event("up", 2, iteration=1)
+    status = json.loads(command("status", "--json", "--pid", job.pids[3]).output)
+    assert (status["attempt"], status["phase"], status["step"]) == (1, "running", 42)
+    assert [(r["rank"], r["pid"], r["role"], r["health"], r["step"]) for r in status["ranks"]] == [
+        (None, None, "lost", "DEAD", None),
+        (0, job.pids[1], "active", "HEALTHY", 41),
+        (1, job.pids[2], "active", "HEALTHY", 42),
+        (None, job.pids[3], "spare", "HEALTHY", None),
+    ]
+    output = command("status", "--pid", job.pids[1]).output
+    assert output.startswith("Attempt 1, running at step 42: 2 active, 1 lost, 1 spare.")
+    assert "[red]n0\\x1b" in output
+    job.log("finish")
+    assert job.wait().completed([1, 2], spares=[3])
+
+
+def test_status_of_no_job_is_one_line(tmp_path):
+    for arguments in ["--pid", os.getpid()], ["--rendezvous-file", tmp_path / "missing"]:
+        result = command("status", *arguments)
+        assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["", *main.commands])
+def test_help_has_an_example(name):
+    assert "Example" in command(*name.split(), "--help").output
+
+
+def test_doctor_names_each_harm_and_restarts_two_ranks(tmp_path):
+    env = {
+        "NCCL_NVLS_ENABLE": "1",
+        "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "30",
+        "SLURM_KILL_BAD_EXIT": "1",
+        "INPROCESS_SOFT_TIMOUT": "3",
+        "INPROCESS_BARRIER_TIMEOUT": "5m",
+        "INPROCESS_STORAGE_HEALTHCHECK_PATH": str(tmp_path / "missing"),
+    }
+    doctor = [sys.executable, "-m", "inprocess", "doctor"]
+    done = subprocess.run(doctor, env=os.environ | env, capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    harms = [index for index, line in enumerate(lines) if line.startswith(("warn", "FAIL"))]
+    assert (done.returncode, len(harms)) == (1, 5), done.stdout
+    assert all(lines[index + 1].startswith(" ") for index in harms)
+    assert "barrier_timeout = 5m, from INPROCESS_BARRIER_TIMEOUT" in done.stdout
+    assert lines[-1].startswith("ok    restart")
+
+
+def test_doctor_finds_limits_folders_and_variables(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 4096))
+    assert [next(_findings.descriptors(size)).level for size in (800, 900)] == ["ok", "FAIL"]
+    config = FaultToleranceConfig(journal_dir=f"{os.devnull}/journal")
+    assert [finding.topic for finding in _findings.folders(config)] == ["journal_dir"]
+    for environ in {"RANK": "0", "WORLD_SIZE": "2"}, {"GLOO_SOCKET_IFNAME": "no0"}:
+        assert [finding.level for finding in _findings.launcher(environ)] == ["FAIL"]
