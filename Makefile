@@ -13,11 +13,12 @@ demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults
 
 soak: .venv/installed
+	$(BIN)/pytest -m soak --numprocesses 2 --dist worksteal
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: .venv/installed
-	$(BIN)/python -m tests.benchmarks.restart
-	$(BIN)/python -m tests.benchmarks.sections
+bench: .venv/installed .peers/installed
+	set -e; for name in restart overhead scale goodput memory sections; do \
+	  $(BIN)/python -m tests.benchmarks.$$name; done
 
 docs: .venv/installed
 	$(BIN)/python -m tests.test_docs
@@ -25,4 +26,13 @@ docs: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# NVIDIA's wheel asks for a newer glibc than the parts used here need.
+.peers/installed: | .venv/installed
+	$(BIN)/pip install --quiet --target .peers --no-deps --only-binary :all: \
+	  --platform manylinux_2_39_x86_64 nvidia-resiliency-ext==0.6.0
+	$(BIN)/pip install --quiet --target .peers --no-deps torchft==0.2.0
+	$(BIN)/pip install --quiet --target .peers defusedxml httpx pyyaml opentelemetry-api==1.39.0 \
+	  opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0
 	touch $@

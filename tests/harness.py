@@ -261,10 +261,10 @@ class Jobs:
     def wrap(self, train, size=3, env=None, hooks=lambda me: {}, **options):
         return self.spawn(lambda me: wrapped(me, train, **options, **hooks(me)), size, env)
 
-    def close(self):
+    def close(self, show=True):
         for job in self._jobs:
             job.close()
-            for rank in job.pids:
+            for rank in job.pids if show else ():
                 print(f"--- rank {rank}: {job.codes[rank]}\n{job.output(rank)}")
 
 

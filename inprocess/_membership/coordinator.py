@@ -2,7 +2,6 @@
 
 import enum
 import math
-from collections import Counter
 from collections.abc import Mapping
 
 import msgspec
@@ -13,6 +12,7 @@ from inprocess._membership.barrier import Barrier
 from inprocess._membership.causes import Inquiry
 from inprocess._membership.desk import Desk
 from inprocess._membership.electorate import Briefer
+from inprocess._membership.holds import Holds
 from inprocess._membership.lobby import Lobby
 from inprocess._membership.office import Office
 from inprocess._membership.progress import Progress
@@ -20,6 +20,8 @@ from inprocess._membership.register import Register
 from inprocess._membership.rules import Rules
 from inprocess._membership.steward import DRAINED, Steward
 from inprocess.exception import RestartAbort, RestartError
+
+_ROUTINE = m.Arrive, m.Ready
 
 
 class Phase(enum.Enum):
@@ -47,9 +49,7 @@ class Coordinator:
         self._speaker = next(iter(self._seating.order), None)
         self._ran = set(self._seating.active)
         self._arrived: set[int] = set()
-        self._excused: dict[int, float] = {}
-        self._strengths: Counter[float] = Counter()
-        self._hold = m.Hold()
+        self._holds = Holds(self._electorate, office.me.rank)
         self._started, self._planned, self._serial = past.started, math.inf, 0
         self._attempt = self._port = 0
         self._finished = self._known = self._stale = self._closed = False
@@ -57,7 +57,12 @@ class Coordinator:
         self._enter(Phase.GATHER, now)
 
     def received(self, link: int, message: m.Up, now: float) -> None:
-        if isinstance(message, m.Visit):
+        rank, barrier = self._electorate.ranks.get(link), self._barrier
+        if rank is not None and not self.office.verdict:
+            self._hear(rank, message, now)
+            if isinstance(message, _ROUTINE) and barrier is self._barrier and barrier.awaited:
+                return  # Most messages only shorten the wait.
+        elif isinstance(message, m.Visit):
             self._desk.receive(link, message, now)
             self._stale |= isinstance(message, m.Drain)
         elif isinstance(message, m.Join):
@@ -67,8 +72,6 @@ class Coordinator:
                 self._joined(message, now)
         elif link in self._lobby.applicants:
             self._lobby.hear(link, message)
-        elif (rank := self._electorate.ranks.get(link)) is not None and not self.office.verdict:
-            self._hear(rank, message, now)
         self._advance(now)
 
     def lost(self, link: int, how: m.Break, now: float) -> None:
@@ -119,11 +122,11 @@ class Coordinator:
         else:
             self._stop(now, loss=True)
         self._barrier.awaited.add(rank)
-        if self._hold.strength and self.office.acting:
-            self._electorate.send(rank, self._hold)
+        if self.office.acting:
+            self._holds.tell(rank)
 
     def _hear(self, rank: int, message: m.Up, now: float) -> None:
-        if self._steward.hear(rank, message, now):
+        if not isinstance(message, _ROUTINE) and self._steward.hear(rank, message, now):
             self._stop(now, planned=self._steward.reason)
         match message:
             case m.Arrive(report, keys) if self._phase is not Phase.FINISH:
@@ -146,7 +149,7 @@ class Coordinator:
                 self._barrier.extend(rank, now - max(idle, 0))
             case m.Excuse(strength):
                 self._barrier.extend(rank, now)
-                self._excuse(rank, strength)
+                self._holds.set(rank, strength)
             case m.Checked():
                 self._register.checked(rank, message)
             case m.Roll():
@@ -164,7 +167,7 @@ class Coordinator:
 
     def _absent(self, rank: int, now: float) -> None:
         """A spare's absence disturbs nobody, unless a roster that names it is being announced."""
-        self._excuse(rank, 0)
+        self._holds.set(rank, 0)
         self._lobby.cancel_roll()
         if self._phase is Phase.PLAN or rank in self._seating.active or rank == self.office.me.rank:
             self._stop(now, loss=True)
@@ -174,7 +177,7 @@ class Coordinator:
         while self.office.buried:
             self._note_burial(*self.office.buried.pop(0), now)
         if self.office.acting:
-            self._announce_hold()
+            self._holds.announce()
             self._let_out(now)
             self._let_in(now)
             self._move_on(now)
@@ -203,7 +206,7 @@ class Coordinator:
         for rank, arrival in self._lobby.admit(may_enter).items():
             self._seating.keys[rank] = arrival.keys
             self._arrived.add(rank)
-            self._electorate.send(rank, self._hold)
+            self._holds.tell(rank)
             self._steward.admitted(now)
             self._note(f"{self._seating.peers[rank]} has joined as a spare, in place of a lost one")
         if self._lobby.roll_is_due:
@@ -364,7 +367,7 @@ class Coordinator:
 
     def _dismiss_overdue(self, now: float) -> None:
         text = f"did not {self._phase.value} within {self._barrier.limit}"
-        for rank in self._barrier.overdue(now, self._excused.keys()):
+        for rank in self._barrier.overdue(now, self._holds.excused.keys()):
             if rank in self._electorate.links:
                 self.office.dismiss(rank, m.Out("evicted", text), now)
                 self._absent(rank, now)
@@ -389,16 +392,3 @@ class Coordinator:
 
     def _note(self, text: str) -> None:
         self._electorate.send(self.office.me.rank, m.Notice(text))
-
-    def _excuse(self, rank: int, strength: float) -> None:
-        if rank in self._excused:
-            self._strengths -= Counter([self._excused.pop(rank)])
-        if strength > 0:
-            self._excused[rank] = strength
-            self._strengths[strength] += 1
-
-    def _announce_hold(self) -> None:
-        hold = m.Hold(max(self._strengths, default=0.0), self.office.me.rank in self._excused)
-        if hold != self._hold:
-            self._hold = hold
-            self._electorate.broadcast(hold)

@@ -6,7 +6,6 @@ import hashlib
 import math
 import os
 import resource
-import secrets
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -81,7 +80,7 @@ class Meeting:
         prefer = past.me.port if past else 0
         self.listener = stack.enter_context(self._listen(address, config, store_kwargs, prefer))
         host = config.node_name or socket.gethostname()
-        rank = launch.rank + (MOST_RANKS * (1 + secrets.randbits(40)) if running else 0)
+        rank = launch.rank + (MOST_RANKS * (1 + int.from_bytes(os.urandom(5))) if running else 0)
         rank = past.me.rank if past else rank
         self.me = _introduce(rank, host, address, self.listener.getsockname()[1])
         if past and past.contacts:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import Any
 
 from inprocess import _text
 from inprocess.exception import HealthCheckError
@@ -62,6 +62,8 @@ class LinkCounter:
         """All that are equally near, and with no GPU all of them."""
         if not paths or not (gpu := self._gpu()):
             return list(paths)
+        from xml.etree import ElementTree
+
         routes = (
             dict(_routes(ElementTree.parse(self._topology).getroot())) if self._topology else {}
         )
@@ -82,9 +84,7 @@ def _pci_address(counter: Path) -> str:
     return next((device.resolve().name for device in devices if device.exists()), "")
 
 
-def _routes(
-    element: ElementTree.Element, above: tuple[str, ...] = ()
-) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _routes(element: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The way down to each PCI address in a topology file of NCCL's format."""
     for position, child in enumerate(element):
         route = (*above, str(position))

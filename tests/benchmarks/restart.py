@@ -1,15 +1,19 @@
-"""Time from a fault to the slowest rank's first collective, beside the cost of bare new groups."""
+"""Time from a fault to the slowest rank's first collective, beside the floor and the peers."""
 
+import functools
 import statistics
+import sys
 import tempfile
 import time
 
 import torch
 import torch.distributed as dist
 
-from tests.harness import Jobs, die, throw
+from tests.benchmarks import peers
+from tests.harness import Jobs, die, throw, wrapped
 
-RANKS, ROUNDS = 4, 15
+RANKS, ROUNDS, PEER_ROUNDS = 4, 15, 3
+CASES = {"exception": (throw, 1), "SIGKILL": (die, 1), "SIGKILL of rank 0": (die, 0)}
 
 
 def floor(jobs):
@@ -36,28 +40,56 @@ def floor(jobs):
     )
 
 
-def restart(jobs, fault, victim):
-    def train(me, call):
-        me.up(call)
-        me.strike(call, fault, victim)
-        dist.barrier()
+def in_process(wrap, jobs, fault, victim):
+    train = functools.partial(peers.one_fault, fault, victim)
+    return peers.recovery(jobs.spawn(lambda me: wrap(me, train), RANKS + (fault is die)))
 
-    def once():
-        job = jobs.wrap(train, RANKS + (fault is die)).wait()
-        assert len(job.returned) == RANKS
-        return job.last["t"] - job.events("fault")[0]["t"]
 
-    return statistics.median(once() for _ in range(ROUNDS))
+def torchft(tuned, jobs, fault, victim):
+    return peers.recovery(peers.torchft(jobs, tuned))
+
+
+def torchrun(tuned, jobs, fault, victim):
+    with peers.torchrun(jobs, fault, tuned) as job:
+        return peers.recovery(job)
+
+
+def contenders():
+    """Each with the cases that apply to it."""
+    yield "inprocess", functools.partial(in_process, wrapped), list(CASES), ROUNDS
+    if "--alone" in sys.argv:
+        return
+    for setting in "defaults", "frames released", "tuned":
+        once = functools.partial(in_process, functools.partial(peers.nvidia, setting=setting))
+        yield f"NVIDIA, {setting}", once, list(CASES)[: 2 + (setting == "tuned")], PEER_ROUNDS
+    for tuned, setting in enumerate(["defaults", "tuned"]):
+        yield f"torchft, {setting}", functools.partial(torchft, tuned), ["SIGKILL"], PEER_ROUNDS
+        yield f"torchrun, {setting}", functools.partial(torchrun, tuned), ["SIGKILL"], PEER_ROUNDS
+
+
+def in_new_jobs(measure, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = Jobs(folder)
+        try:
+            return measure(jobs, *arguments)
+        finally:
+            jobs.close(show=False)
 
 
 def main():
-    cases = {"exception": (throw, 1), "SIGKILL": (die, 1), "SIGKILL of rank 0": (die, 0)}
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = Jobs(folder)
-        print(f"{'floor':<18} {(bare := floor(jobs)) * 1000:5.1f} ms")
-        for name, case in cases.items():
-            took = restart(jobs, *case)
-            print(f"{name:<18} {took * 1000:5.1f} ms  {took / bare:.2f} of the floor")
+    print(f"{'floor':<44} {(bare := in_new_jobs(floor)) * 1000:7.1f} ms")
+    for name, once, cases, rounds in contenders():
+        for case in cases:
+            times = []
+            while len(times) < rounds and None not in times:
+                times.append(in_new_jobs(once, *CASES[case]))
+            if None in times:
+                print(f"{name:<25} {case:<18} not back after 20 s, in round {len(times)}")
+            else:
+                took = statistics.median(times)
+                print(
+                    f"{name:<25} {case:<18} {took * 1000:7.1f} ms  {took / bare:.2f} of the floor"
+                )
 
 
 if __name__ == "__main__":

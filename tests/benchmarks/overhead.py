@@ -1,0 +1,127 @@
+"""What the wrapper costs a job that does not fail, beside NVIDIA's."""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import psutil
+
+from tests.benchmarks import peers
+from tests.benchmarks.restart import in_new_jobs
+from tests.harness import wrapped
+
+IDLE_SECONDS, STEP, BLOCKS = 10, 0.01, 12
+WRAPPERS = {
+    "inprocess": wrapped,
+    "NVIDIA, defaults": functools.partial(peers.nvidia, setting="defaults"),
+    "NVIDIA, tuned": functools.partial(peers.nvidia, setting="tuned"),
+}
+CALLS = {
+    "ping": "call.ping()",
+    "atomic": "with call.atomic(): pass",
+    "section": "with call.section('step'): pass",
+}
+
+
+def calls(me, call):
+    return {
+        name: min(timeit.repeat(code, globals={"call": call}, number=20_000, repeat=9)) / 20_000
+        for name, code in CALLS.items()
+        if hasattr(call, name)
+    }
+
+
+def cpu_seconds(process):
+    """The scheduler's count, since ticks of 10 ms are too coarse."""
+    tasks = [f"/proc/{process.pid}/task/{thread.id}/schedstat" for thread in process.threads()]
+    return sum(int(Path(task).read_text().split()[0]) for task in tasks) / 1e9
+
+
+def idles(me, call):
+    time.sleep(2)
+    pids = [int(file.read_text()) for file in me.folder.glob(f"monitor.{me.rank}")]
+    processes = [psutil.Process(), *map(psutil.Process, pids)]
+    before = sum(map(cpu_seconds, processes))
+    time.sleep(IDLE_SECONDS)
+    share = (sum(map(cpu_seconds, processes)) - before) / IDLE_SECONDS
+    return share, sum(helper.memory_full_info().pss for helper in processes[1:])
+
+
+def under(wrap, train, size):
+    return in_new_jobs(lambda jobs: jobs.spawn(lambda me: wrap(me, train), size).wait().returned)
+
+
+def slowdown(jobs):
+    """Blocks of steps take turns with and without the wrapper, since a machine's speed drifts.
+
+    A step does as much work as fits in its time, and the work that is missing is the slowdown.
+    """
+
+    def steps(me, call):
+        gaps = 0.0
+        for step in range(100):
+            began = last = time.perf_counter()
+            if call:
+                with call.section("step"):
+                    call.ping(step)
+                    call.safe_point()
+            while last < began + STEP:
+                before, last = last, time.perf_counter()
+                gaps += last - before if last - before > 2e-6 else 0
+        return gaps / (100 * STEP)
+
+    def main(me):
+        pairs = [(wrapped(me, steps), steps(me, None)) for _ in range(BLOCKS)]
+        return statistics.median(inside - outside for inside, outside in pairs)
+
+    return jobs.spawn(main, 1).wait().returned[0]
+
+
+FOOTPRINT = """
+import os, psutil, torch, torch.distributed as dist
+
+def train():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True) if not WRAPPED else dist.HashStore()
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    dist.all_reduce(torch.ones(1))
+    print(psutil.Process().memory_full_info().pss)
+
+if WRAPPED:
+    import inprocess
+    train = inprocess.Wrapper()(train)
+train()
+"""
+
+
+def footprint():
+    """On fresh interpreters, so that the library's imports count."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    inside, outside = (
+        int(subprocess.check_output([sys.executable, "-c", f"WRAPPED = {on}{FOOTPRINT}"], env=env))
+        for on in (True, False)
+    )
+    return inside - outside
+
+
+def main():
+    for name, wrap in list(WRAPPERS.items())[: 1 if "--alone" in sys.argv else None]:
+        if name != "NVIDIA, tuned":
+            times = under(wrap, calls, 1)[0]
+            print(
+                f"{name}:", ", ".join(f"{call} {took * 1e6:.2f} us" for call, took in times.items())
+            )
+        shares, helpers = zip(*under(wrap, idles, 4).values(), strict=True)
+        share, helper = statistics.mean(shares), statistics.mean(helpers) / 2**20
+        print(f"{name}: idle at {share:.3%} of a core a rank", end=" ")
+        print(f"({max(shares):.3%} at most), helper process {helper:.0f} MiB")
+    print(f"inprocess: {footprint() / 2**20:.1f} MiB more in a rank")
+    print(f"inprocess: a {STEP * 1e3:g} ms step is {in_new_jobs(slowdown):.3%} slower")
+
+
+if __name__ == "__main__":
+    main()

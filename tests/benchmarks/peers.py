@@ -1,0 +1,165 @@
+"""The other libraries, from `.peers/`, as they ship and at the best settings found for them."""
+
+import contextlib
+import gc
+import importlib
+import os
+import subprocess
+import sys
+import time
+import traceback
+import types
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.harness import Me, die, free_port, throw, until
+
+FOLDER = Path(__file__).parents[2] / ".peers"
+FAULTS = {"throw": throw, "die": die}
+
+
+def load(name):
+    """In a forked rank, so that the peers' own dependencies stay out of this process."""
+    sys.path.insert(0, str(FOLDER))
+    return importlib.import_module(name)
+
+
+def nvidia(me, train, setting):
+    """`setting` is `defaults`, `frames released` or `tuned`."""
+    lib = load("nvidia_resiliency_ext.inprocess")
+    port, rank = int(os.environ["MASTER_PORT"]), int(os.environ["RANK"])
+    del os.environ["LOCAL_RANK"]  # It would ask for a GPU.
+    options = {"store_kwargs": {"port": port + 10000}}
+    options["monitor_process_pidfile"] = str(me.folder / "monitor.{rank}")
+
+    class Release(lib.finalize.Finalize):
+        def __call__(self, state):
+            error = sys.exception()
+            while error:  # Its frames hold the broken group open, and the peers blocked.
+                traceback.clear_frames(error.__traceback__)
+                error = error.__context__
+            return state
+
+    if setting != "defaults":
+        options["finalize"] = Release()
+    if setting == "tuned":
+        shared = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
+        polls = ["monitor_thread", "monitor_process", "heartbeat", "progress_watchdog"]
+        for name in *(f"{poll}_interval" for poll in polls), "last_call_wait":
+            options[name] = timedelta(milliseconds=10)
+        gc.collect()
+        gc.freeze()
+
+    @lib.Wrapper(**options)
+    def function(call: lib.CallWrapper = None):
+        if setting == "tuned":
+            place = {name.lower(): int(os.environ[name]) for name in ("RANK", "WORLD_SIZE")}
+            store = dist.PrefixStore(f"attempt {call.iteration}", shared)
+            dist.init_process_group("gloo", store=store, **place)
+        return train(me, call)
+
+    return function()
+
+
+def one_fault(fault, victim, me, call):
+    """The same job for each library that calls a function again."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    dist.all_reduce(torch.ones(1))
+    me.log("up", iteration=call.iteration)
+    if not call.iteration and me.rank == victim:
+        time.sleep(0.2)
+        me.log("fault")
+        fault()
+    dist.barrier()
+
+
+def recovery(job, ranks=4, limit=20):
+    """Seconds from the fault to the slowest rank's next collective; `None` past `limit`."""
+    fault = job.await_event("fault")
+
+    def back():
+        events = [event for event in job.events("up") if event["iteration"]]
+        return events[ranks - 1 :] or time.sleep(0.1)  # Looking often would take a core.
+
+    try:
+        return until(back, limit)[0]["t"] - fault["t"]
+    except AssertionError:
+        return None
+
+
+def torchft(jobs, tuned):
+    """Five replicas of one rank each, of which one is killed. Its lighthouse is a sixth process."""
+    port = free_port()
+    quick = {"quorum_tick_ms": 10, "heartbeat_timeout_ms": 100}
+
+    def lighthouse(me):
+        server = load("torchft._torchft").LighthouseServer
+        me.kept.append(server(f"127.0.0.1:{port}", 4, 60_000, **(quick if tuned else {})))
+        me.log("serving")
+        time.sleep(600)
+
+    def replica(me):
+        lib = load("torchft")
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        me.await_event("serving")
+        manager = lib.Manager(
+            lib.ProcessGroupGloo(),
+            lambda state: None,
+            dict,
+            min_replica_size=4,
+            rank=0,
+            world_size=1,
+            store_addr="127.0.0.1",
+            store_port=store.port,
+            lighthouse_addr=f"http://127.0.0.1:{port}",
+            replica_id=str(me.rank),
+            hostname="127.0.0.1",
+            heartbeat_interval=timedelta(milliseconds=20 if tuned else 100),
+        )
+        whole = 0
+        while True:
+            manager.start_quorum()
+            if whole == 5 and me.rank == 1:
+                me.log("fault")
+                die()
+            manager.allreduce(torch.ones(1)).wait()
+            if manager.should_commit():
+                if manager.num_participants() == 4 and me.events("fault", 1):
+                    me.log("up", iteration=1)
+                    time.sleep(600)
+                whole += manager.num_participants() == 5
+
+    return jobs.spawn(lambda me: (lighthouse if me.rank == 5 else replica)(me), 6)
+
+
+@contextlib.contextmanager
+def torchrun(jobs, fault, tuned):
+    job = jobs.new(4)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+    command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={job.port}"]
+    command += ["--monitor-interval=0.01"] * tuned
+    command += ["-m", "tests.benchmarks.peers", str(job.folder), fault.__name__]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as agent:
+        try:
+            yield job
+        finally:
+            agent.terminate()
+
+
+def torchrun_worker(folder, fault):
+    """It recovers on Gloo only if each attempt has keys of its own."""
+    rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(f"attempt {attempt}", store), rank=rank, world_size=4
+    )
+    one_fault(FAULTS[fault], 1, Me(Path(folder), rank), types.SimpleNamespace(iteration=attempt))
+
+
+if __name__ == "__main__":
+    torchrun_worker(*sys.argv[1:])
