@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= restart overhead scale goodput memory sections
 
 .PHONY: test demo soak bench docs
 
@@ -16,9 +17,11 @@ soak: .venv/installed
 	$(BIN)/pytest -m soak --numprocesses 2 --dist worksteal
 	$(BIN)/python -m tests.soak $(ARGS)
 
+# In a network of its own: torch looks up the name of each address that it logs, and a resolver
+# that drops some of those queries adds seconds to the libraries that log most.
 bench: .venv/installed .peers/installed
-	set -e; for name in restart overhead scale goodput memory sections; do \
-	  $(BIN)/python -m tests.benchmarks.$$name; done
+	unshare --net --map-root-user sh -ec 'ip link set lo up; for name in $(BENCHMARKS); do \
+	  $(BIN)/python -m tests.benchmarks.$$name; done'
 
 docs: .venv/installed
 	$(BIN)/python -m tests.test_docs

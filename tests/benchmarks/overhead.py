@@ -1,5 +1,6 @@
 """What the wrapper costs a job that does not fail, beside NVIDIA's."""
 
+import compileall
 import functools
 import os
 import statistics
@@ -100,6 +101,7 @@ train()
 
 def footprint():
     """On fresh interpreters, so that the library's imports count."""
+    compileall.compile_dir(Path(__file__).parents[2] / "inprocess", quiet=1)  # As pip does.
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     inside, outside = (
         int(subprocess.check_output([sys.executable, "-c", f"WRAPPED = {on}{FOOTPRINT}"], env=env))

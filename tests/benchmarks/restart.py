@@ -1,6 +1,7 @@
 """Time from a fault to the slowest rank's first collective, beside the floor and the peers."""
 
 import functools
+import os
 import statistics
 import sys
 import tempfile
@@ -42,7 +43,10 @@ def floor(jobs):
 
 def in_process(wrap, jobs, fault, victim):
     train = functools.partial(peers.one_fault, fault, victim)
-    return peers.recovery(jobs.spawn(lambda me: wrap(me, train), RANKS + (fault is die)))
+    job = jobs.spawn(lambda me: wrap(me, train), RANKS + (fault is die))
+    if fault is die:  # As a launcher would: NVIDIA's monitor takes a zombie for alive.
+        job.codes[victim] = os.waitpid(job.pids[victim], 0)[1]
+    return peers.recovery(job)
 
 
 def torchft(tuned, jobs, fault, victim):
