@@ -17,6 +17,7 @@ from inprocess import (
     terminate,
     timeouts,
 )
+from inprocess._resets import register_reset
 from inprocess.call import CallWrapper
 from inprocess.compose import Compose
 from inprocess.config import FaultToleranceConfig, TimeoutDumpConfig
@@ -37,6 +38,7 @@ __all__ = [
     "Wrapper",
     "abort",
     "completion",
+    "data",
     "exception",
     "finalize",
     "groups",
@@ -45,16 +47,17 @@ __all__ = [
     "monitor_thread",
     "nested_restarter",
     "rank_assignment",
+    "register_reset",
     "store",
     "terminate",
     "timeouts",
 ]
 
 if TYPE_CHECKING:
-    from inprocess import store
+    from inprocess import data, store
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "store":  # It imports torch, which the launcher does without.
-            return importlib.import_module("inprocess.store")
+        if name in ("data", "store"):  # They import torch, which the launcher does without.
+            return importlib.import_module(f"inprocess.{name}")
         raise AttributeError(f"module 'inprocess' has no attribute {name!r}")

@@ -51,10 +51,13 @@ class AbortTransformerEngine(Abort):
 
 
 class AbortPersistentCheckpointProcesses(Abort):
-    """Ends the writer process of `torch.distributed.checkpoint.async_save`, if there is one."""
+    """Ends the writer process of `torch.distributed.checkpoint.async_save`, if there is one.
+
+    The wrapper does that in any case, once the function has unwound.
+    """
 
     def __call__(self, state: State) -> State:
-        from inprocess._torch import resets
+        from inprocess._torch import runtime
 
-        resets.end_checkpoint_process()
+        runtime.kill_checkpoint_writers()
         return state

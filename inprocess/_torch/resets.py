@@ -1,9 +1,34 @@
-"""State in torch that outlives an attempt. Each reset acts only if its module is imported."""
+"""State in torch and its frameworks that outlives an attempt, and what resets it."""
 
+import contextlib
+import logging
 import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from inprocess import _text
+from inprocess.exception import RestartError
+
+_log = logging.getLogger("inprocess")
+
+
+class Seat(NamedTuple):
+    rank: int
+    world_size: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of {self.world_size}"
+
+
+class Reset(NamedTuple):
+    module: str
+    """It acts only if this is imported, and is given it."""
+    act: Callable[[Any], None]
+    vital: bool = True
+    """Whether results go wrong without it, and not only memory."""
 
 
 def forget_groups() -> None:
@@ -17,27 +42,122 @@ def forget_groups() -> None:
     c10d._world.group_count = 0
 
 
-def clear_dtensor_caches() -> None:
-    """They hold the old mesh coordinates and groups. Per thread: call it on the function's."""
-    if tensor := sys.modules.get("torch.distributed.tensor"):
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+def forget_shardings(tensor: Any) -> None:
+    """Meshes of one shape compare equal, so a cache returns the old one's coordinates."""
+    from torch.distributed.tensor import debug
 
-        _clear_sharding_prop_cache()
-        tensor._redistribute._gen_transform_infos.cache_clear()
-        tensor._redistribute.clear_redistribute_planner_cache()
-        tensor._collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
-        tensor._random._rng_tracker = None
+    debug._clear_sharding_prop_cache()
+    tensor._redistribute._gen_transform_infos.cache_clear()
+    tensor._redistribute.clear_redistribute_planner_cache()
 
 
-def drop_compiled_code() -> None:
+def forget_mesh_generator(tensor: Any) -> None:
+    _clear_global(tensor._random, "_rng_tracker")
+
+
+def release_meshes(tensor: Any) -> None:
+    tensor._collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+    tensor._sharding_prop.ShardingPropagator._propagate_tensor_meta_cached.cache_clear()
+
+
+def forget_save_plans(planner: Any) -> None:
+    """With plan caching, a rank says "as before" to a coordinator that may never have heard it."""
+    for name, cache in vars(planner.SavePlanner).items():
+        if name.startswith("_cached_"):
+            cache.clear()
+
+
+def forget_compiler_groups(distributed: Any) -> None:
+    _clear_global(distributed, "_COMPILE_PG")
+    _clear_global(distributed, "_GUARD_PG")
+
+
+def unbind_scaler(module: Any) -> None:
+    _unbind_default_group(module.ShardedGradScaler.__init__)
+
+
+def unbind_zero(module: Any) -> None:
+    _unbind_default_group(module._broadcast_object)
+
+
+def forget_accelerator(state: Any) -> None:
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()
+
+
+def drop_compiled_code(dynamo: Any) -> None:
     """Rank and world size are baked into it with no guard."""
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset()
+    dynamo.reset()
 
 
-def end_checkpoint_process() -> None:
-    module = sys.modules.get("torch.distributed.checkpoint._async_process_executor")
-    if module and (writer := module._CHECKPOINT_PROCESS) is not None:
-        writer._save_process.kill()
-        writer._save_process.join(5)
-        vars(module)["_CHECKPOINT_PROCESS"] = None
+def _clear_global(module: Any, name: str) -> None:
+    getattr(module, name)  # Assigning alone would not notice that it was renamed.
+    setattr(module, name, None)
+
+
+def _unbind_default_group(function: Any) -> None:
+    """`group=dist.group.WORLD` as a default is the group that was live at the import."""
+    function.__defaults__ = tuple(
+        None if isinstance(value, dist.ProcessGroup) else value for value in function.__defaults__
+    )
+
+
+AFTER_EACH_ATTEMPT = [
+    Reset("torch.distributed.tensor", forget_shardings),
+    Reset("torch.distributed.tensor", forget_mesh_generator),
+    Reset("torch.distributed.tensor", release_meshes, vital=False),
+    Reset("torch.distributed.checkpoint.planner", forget_save_plans),
+    Reset("torch._dynamo.distributed", forget_compiler_groups, vital=False),
+    Reset("torch.distributed.fsdp.sharded_grad_scaler", unbind_scaler, vital=False),
+    Reset("torch.distributed.optim.zero_redundancy_optimizer", unbind_zero, vital=False),
+]
+# Not at the end of the last attempt, whose `Accelerator` the caller may still use.
+BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
+ON_ANOTHER_SEAT = [Reset("torch._dynamo", drop_compiled_code)]
+
+_last_seat: Seat | None = None
+"""Where this process last ran a function, perhaps in an earlier wrapped call."""
+
+
+class Resets:
+    """Runs on the function's thread, since DTensor's caches are per thread."""
+
+    def __init__(self) -> None:
+        self._missed: str | None = None
+        self._warned: set[str] = set()
+
+    def run(self, resets: Iterable[Reset]) -> None:
+        for name, act, vital in resets:
+            if module := sys.modules.get(name):
+                try:
+                    act(module)
+                except Exception as error:
+                    self.failed(name, error, vital)
+
+    def failed(self, module: str, error: Exception, vital: bool = True) -> None:
+        library = module.partition(".")[0]
+        version = getattr(sys.modules.get(library), "__version__", "of unknown version")
+        problem = f"{module} cannot be reset in {library} {version} ({_text.exception(error)})"
+        if vital:
+            self._missed = problem
+        if problem not in self._warned:
+            self._warned.add(problem)
+            outcome = "This process cannot take another rank" if vital else "Memory may leak"
+            _log.warning("inprocess: %s. %s.", problem, outcome)
+
+    def take(self, seat: Seat) -> None:
+        """Raises if state from another seat remains."""
+        global _last_seat
+        if _last_seat:
+            self.run(BEFORE_REENTRY)
+        if _last_seat and _last_seat != seat:
+            self.run(ON_ANOTHER_SEAT)
+            if self._missed:
+                raise RestartError(
+                    f"This process was {_last_seat} and would give wrong results as {seat}: "
+                    f"{self._missed}. Install a version that docs/frameworks.md lists."
+                )
+        _last_seat = seat
+        with contextlib.suppress(KeyError, AttributeError):
+            # Lightning read RANK at its import, and corrects that only once a strategy is set up.
+            sys.modules["lightning_utilities.core.rank_zero"].rank_zero_only.rank = seat.rank

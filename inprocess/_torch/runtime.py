@@ -2,33 +2,35 @@
 
 import contextlib
 import functools
+import gc
 import importlib
-import itertools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch.distributed as dist
-import torch.distributed.nn  # Imported later, its default arguments would pin a live group.
-import torch.utils.data
-import wrapt
 from torch.distributed import distributed_c10d as c10d
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from inprocess import _sockets
-from inprocess._torch import nccl, resets, stores
+from inprocess import _resets, _sockets
+from inprocess._environment import Environment
+from inprocess._leaks import Leaks, held
+from inprocess._torch import compiled, nccl, resets, stores, unwaited
+from inprocess._torch.ddp import Replicas
 from inprocess._torch.gloo import Gloo
+from inprocess._torch.loaders import Loaders
+from inprocess._torch.patches import Patches
 from inprocess._torch.quiet import Quiet
+from inprocess._torch.saves import Saves
 from inprocess.exception import RestartError
 from inprocess.state import State
 
-_data_utils: Any = torch.utils.data._utils
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
 _LONGEST_QUIESCE = 2.0
+_LONGEST_CUT_SAVE, _LONGEST_SAVE = 60.0, 1800.0
+_RUN_ID = "TORCHELASTIC_RUN_ID"
 
 _current: "Runtime | None" = None
 
@@ -36,6 +38,11 @@ _current: "Runtime | None" = None
 def break_waits() -> None:
     if _current:
         _current.break_waits()
+
+
+def kill_checkpoint_writers() -> None:
+    if _current:
+        _current.saves.kill_writers()
 
 
 def _shut_down(groups: list[dist.ProcessGroup]) -> None:
@@ -52,7 +59,6 @@ class Runtime:
             )
         self._user_thread: int | None = None
         self._vacate = vacate
-        self._pid = os.getpid()
         self._gloo = Gloo()
         self._store: stores.AttemptStore | None = None
         self._kept: list[Any] = []
@@ -61,8 +67,11 @@ class Runtime:
         self._aborted: set[dist.ProcessGroup] = set()
         self._reapers: list[threading.Thread] = []
         self._excepthook = sys.excepthook
-        self._closing_workers: dict[int, list[BaseProcess]] = {}
-        self._aborting = False
+        self._aborting = self._still_saving = False
+        self._environment, self._resets, self._replicas = Environment(), resets.Resets(), Replicas()
+        self._loaders = Loaders(lambda: self._aborting, lambda: bool(self._user_thread))
+        self._leaks: Leaks | None = None
+        self.saves = Saves()
         self.quiet = Quiet()
         self.reserve = _sockets.Reserve()
 
@@ -70,15 +79,17 @@ class Runtime:
     def installed(self) -> Iterator[None]:
         global _current
         with contextlib.ExitStack() as stack:
-            patch = functools.partial(self._patch, stack)
-            patch(_rendezvous, "_create_c10d_store", self._create_store)
-            patch(c10d, "_new_process_group_helper", self._new_group)
-            patch(dist.TCPStore, "__init__", self._construct_store)
+            patches = Patches(self._resets.failed)
+            stack.callback(patches.undo)
+            patches.add(_rendezvous, "_create_c10d_store", self._create_store)
+            patches.add(c10d, "_new_process_group_helper", self._new_group)
+            patches.add(dist.TCPStore, "__init__", self._construct_store)
             for method in ("get", "wait", "multi_get", "queue_pop"):
-                patch(dist.Store, method, functools.partial(self._wait_on_store, method))
-            patch(_data_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
-            patch(_MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down_workers)
+                patches.add(dist.Store, method, functools.partial(self._wait_on_store, method))
+            for part in (self._loaders, self._replicas, self.saves):
+                part.install(patches)
             stack.callback(self.reserve.release)
+            stack.callback(self._environment.restore)
             _current = self
             try:
                 yield
@@ -98,11 +109,38 @@ class Runtime:
     def begin(self, store: stores.AttemptStore) -> None:
         self._store, self._aborting = store, False
         self.reserve.fill()
+        self._loaders.begin(store.world_size)
+        if self._leaks is None:
+            self._leaks = Leaks()
+            # Lightning ignores RANK, and deletes WORLD_SIZE, unless it takes this for torchrun.
+            self._environment.set({_RUN_ID: os.environ.get(_RUN_ID, "inprocess")})
+            self._take_seat(store.rank, store.world_size)
 
     def reenter(self, before: State, after: State) -> None:
         """Between two attempts, on the function's thread, once the last one's objects are free."""
-        if (before.rank, before.active_world_size) != (after.rank, after.active_world_size):
-            resets.drop_compiled_code()
+        if self._still_saving:
+            raise RestartError(
+                f"An asynchronous checkpoint save was still running {_LONGEST_CUT_SAVE:g} s after "
+                "its attempt ended, and would disturb the next one."
+            )
+        self._resets.run([resets.Reset("torch.nn.parallel", self._replicas.detach)])
+        self._take_seat(after.active_rank, after.active_world_size or 0)
+        for reset in list(_resets.registered):
+            reset(before, after)
+        if self._leaks:
+            self._leaks.check(self._settle)
+            if unwaited.count():
+                self._leaks.warn("torch still holds a functional collective that nobody waited for")
+
+    def _take_seat(self, rank: int | None, world_size: int) -> None:
+        if rank is not None:
+            self._resets.take(resets.Seat(rank, world_size))
+
+    def _settle(self) -> None:
+        gc.collect()
+        if self._leaks and self._leaks.any_group():
+            for reaper in self._reapers:
+                reaper.join(_LONGEST_QUIESCE / len(self._reapers))
 
     def track(self, group: dist.ProcessGroup) -> None:
         """Aborts and frees with the attempt a group that torch's registry does not hold."""
@@ -112,8 +150,7 @@ class Runtime:
         """Returns whether Gloo had nothing left to break."""
         self._aborting = True
         self.quiet.add("abort")
-        for worker in itertools.chain(*list(self._closing_workers.values())):
-            worker.terminate()
+        self._loaders.hurry()
         if store := self._store:
             store.break_waits()
         quiet = self._gloo.break_waits()
@@ -129,18 +166,31 @@ class Runtime:
         deadline = time.monotonic() + _LONGEST_QUIESCE
         while aborted and not self.break_waits() and time.monotonic() < deadline:
             time.sleep(0.0005)
+        if aborted:
+            self._still_saving = not self.saves.finish(_LONGEST_CUT_SAVE, self.break_waits)
+            self._loaders.end_workers()
+            unwaited.release(self.break_waits)
+        else:
+            self.saves.finish(_LONGEST_SAVE, None)
         _shut_down(self._stateless)
-        remains = [*self._groups, *self._stateless, *c10d._world.pg_map, *self._kept]
+        groups = list(dict.fromkeys([*self._groups, *self._stateless, *c10d._world.pg_map]))
+        kept = self._kept
         self._groups, self._stateless, self._kept = [], [], []
         self._aborted, self._store = set(), None
         resets.forget_groups()
-        resets.clear_dtensor_caches()
+        self._resets.run(resets.AFTER_EACH_ATTEMPT)
         if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
             sys.excepthook = self._excepthook
         collect()
         self._aborting = False
         self.quiet.clear()
-        self.discard(remains)
+        if held(groups):
+            compiled.unpin(groups)
+        if self._leaks:
+            self._leaks.watch(held(groups))
+        groups += kept
+        kept.clear()
+        self.discard(groups)
 
     def discard(self, remains: list[Any]) -> None:
         """A group's destructor waits for its threads, which need not hold the restart up."""
@@ -158,18 +208,6 @@ class Runtime:
                 reaper.join(0.01)
                 if time.monotonic() > began + _LONGEST_QUIESCE:
                     self._gloo.break_waits()
-
-    def _patch(
-        self, stack: contextlib.ExitStack, owner: Any, name: str, hook: Callable[..., Any]
-    ) -> None:
-        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            if _current is not self or os.getpid() != self._pid:
-                return wrapped(*args, **kwargs)
-            return hook(wrapped, instance, args, kwargs)
-
-        original = vars(owner)[name]
-        stack.callback(setattr, owner, name, original)
-        setattr(owner, name, wrapt.FunctionWrapper(original, wrapper))
 
     def _is_whole_attempt(self, rank: int, world_size: int) -> bool:
         return bool(
@@ -223,18 +261,3 @@ class Runtime:
         if native and mine and not (self._store and self._store.serves(store)):
             stores.await_keys(method, store, args, kwargs, lambda: self._aborting)
         return wrapped(*args, **kwargs)
-
-    def _shut_down_workers(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
-        """Torch waits 5 s for each busy worker, in `__del__`. An abort ends them instead."""
-        workers = self._closing_workers[id(loader)] = getattr(loader, "_workers", [])
-        try:
-            for worker in workers if self._aborting else ():
-                worker.terminate()
-            wrapped()
-        finally:
-            del self._closing_workers[id(loader)]
-
-    def _check_workers(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-        """Torch's SIGCHLD handler raises wherever the main thread is, the wrapper included."""
-        if self._user_thread:
-            wrapped()

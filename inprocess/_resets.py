@@ -1,0 +1,26 @@
+"""The user's own resets."""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeVar
+
+from inprocess.state import State
+
+Reset = Callable[[State, State], object]
+R = TypeVar("R", bound=Reset)
+
+registered: list[Reset] = []
+
+
+def register_reset(reset: R) -> R:
+    """Has `reset(before, after)` called between any two attempts in this process.
+
+    It runs on the function's thread, after the built-in resets. If it raises, this rank leaves.
+    """
+    try:
+        inspect.signature(reset).bind(None, None)
+    except TypeError:
+        raise TypeError(f"{reset!r} must take two states: (before, after).") from None
+    if reset not in registered:
+        registered.append(reset)
+    return reset

@@ -1,0 +1,42 @@
+"""Compiled code is kept across attempts, but the groups that it was traced with must not be.
+
+A graph gets its groups from its inputs or by name. Only the example values of its trace, and the
+copies of meshes in its guards, hold the old ones. They get stand-ins with no backend, and are not
+emptied, since a backward graph may yet be compiled from them.
+"""
+
+import gc
+import sys
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def unpin(groups: list[dist.ProcessGroup]) -> None:
+    if not (registry := sys.modules.get("torch._library.fake_class_registry")):
+        return
+    objects, kind = gc.get_objects(), getattr(registry, "FakeScriptObject", None)
+    examples = [vars(item) for item in objects if type(item) is kind]
+    stand_ins = {id(group): _stand_in(group) for group in groups}
+    for members in examples:
+        _replace(members, stand_ins)
+    traced = [_replace(members.get("_pg_registry", {}), stand_ins) for members in examples]
+    if any(traced):  # Otherwise a mesh that lives on is the user's, and is to be reported.
+        for mesh in (item for item in objects if type(item) is DeviceMesh):
+            _replace(vars(mesh).get("_pg_registry", {}), stand_ins)
+
+
+def _replace(held: dict[str, Any], stand_ins: dict[int, dist.ProcessGroup]) -> bool:
+    changes: dict[str, Any] = {}
+    for name, value in held.items():
+        if id(value) in stand_ins:
+            changes[name] = stand_ins[id(value)]
+        elif callable(value) and id(owner := getattr(value, "__self__", None)) in stand_ins:
+            changes[name] = getattr(stand_ins[id(owner)], name)
+    held.update(changes)
+    return bool(changes)
+
+
+def _stand_in(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())

@@ -1,0 +1,85 @@
+"""DataLoaders under the wrapper: their workers end with the attempt that they served."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from torch.utils.data import _utils, dataloader
+
+from inprocess._torch.patches import Patches
+from inprocess.exception import RestartAbort
+
+_STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
+_WORLD_SIZE = "inprocess_world_size"
+
+
+class Loaders:
+    def __init__(self, aborting: Callable[[], bool], in_user_code: Callable[[], bool]) -> None:
+        self._aborting, self._in_user_code = aborting, in_user_code
+        self._closing: dict[int, list[BaseProcess]] = {}
+        self._iterators: weakref.WeakKeyDictionary[Any, weakref.ref[Any]]
+        self._iterators = weakref.WeakKeyDictionary()
+        self._first_world_size = self._world_size = 0
+
+    def install(self, patches: Patches) -> None:
+        patches.add(_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
+        patches.add(dataloader._BaseDataLoaderIter, "_reset", self._start)
+        patches.add(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down)
+        add = patches.add_on_import
+        add(_STATEFUL, "_StatefulMultiProcessingDataLoaderIter._shutdown_workers", self._shut_down)
+        add(_STATEFUL, "StatefulDataLoader.state_dict", self._save_position)
+        add(_STATEFUL, "StatefulDataLoader.load_state_dict", self._load_position)
+
+    def begin(self, world_size: int) -> None:
+        self._first_world_size, self._world_size = self._first_world_size or world_size, world_size
+
+    def hurry(self) -> None:
+        for worker in itertools.chain(*list(self._closing.values())):
+            worker.terminate()
+
+    def end_workers(self) -> None:
+        """Persistent workers were forked with the old rank, and may be hung or dead."""
+        for iterator, owner in list(self._iterators.items()):
+            if hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()
+                if (loader := owner()) is not None and loader._iterator is iterator:
+                    loader._iterator = None
+        self._iterators.clear()
+
+    def _start(self, wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
+        self._iterators[iterator] = weakref.ref(args[0])
+        return wrapped(*args, **kwargs)
+
+    def _shut_down(self, wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> None:
+        """Torch waits 5 s for each busy worker, in `__del__`. An abort ends them instead."""
+        workers = self._closing[id(iterator)] = getattr(iterator, "_workers", [])
+        try:
+            for worker in workers if self._aborting() else ():
+                worker.terminate()
+            wrapped()
+        finally:
+            del self._closing[id(iterator)]
+
+    def _check_workers(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        """Torch's SIGCHLD handler raises wherever the main thread is, the wrapper included."""
+        if self._in_user_code():
+            wrapped()
+
+    def _save_position(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
+        """Unmarked at the first size, so that checkpoints keep the keys they have without us."""
+        state = wrapped(*args, **kwargs)
+        resized = self._world_size != self._first_world_size
+        return {**state, _WORLD_SIZE: self._world_size} if resized else state
+
+    def _load_position(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+        state = dict(*args, *kwargs.values())
+        saved = state.pop(_WORLD_SIZE, self._first_world_size)
+        if state and saved != self._world_size:
+            raise RestartAbort(
+                f"a StatefulDataLoader's position was saved on {saved} ranks, and on "
+                f"{self._world_size} it would repeat or drop samples. Keep the world size with "
+                "spares, or use inprocess.data.GlobalBatchLoader"
+            )
+        wrapped(state)

@@ -1,0 +1,98 @@
+"""Saves of `torch.distributed.checkpoint` that are under way when an attempt ends.
+
+A save that ran on would make its collectives on the next attempt's default group, and write to
+files that the next attempt writes too.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from inprocess._torch.patches import Patches
+
+_DCP = "torch.distributed.checkpoint"
+_IN_THREAD, _IN_PROCESS = f"{_DCP}._async_thread_executor", f"{_DCP}._async_process_executor"
+
+
+class Saves:
+    def __init__(self) -> None:
+        self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._writers: list[Any] = []
+
+    def install(self, patches: Patches) -> None:
+        add = patches.add_on_import
+        add(_IN_THREAD, "_ThreadBasedAsyncCheckpointExecutor.execute_save", self._submit)
+        add(_IN_PROCESS, "_ProcessBasedAsyncCheckpointExecutor.execute_save", self._hand_over)
+        add(_IN_PROCESS, "_AsyncCheckpointProcess.__init__", self._start_writer)
+        add(f"{_DCP}.filesystem", "_FileSystemWriter.prepare_global_plan", _plan)
+
+    def finish(self, patience: float, hurry: Callable[[], object] | None) -> bool:
+        """Returns whether all have ended. With `hurry`, which breaks waits, they are cut short."""
+        deadline = time.monotonic() + patience
+        for pool in list(self._pools):
+            pool.shutdown(wait=False)  # Torch does, unless it was interrupted on its way there.
+        while (threads := self._threads()) and time.monotonic() < deadline:
+            if hurry:
+                self.kill_writers()
+                hurry()
+            threads[0].join(0.01)
+        self.kill_writers()
+        for process in self._processes():
+            process.join(5)
+        self._writers = []
+        if module := sys.modules.get(_IN_PROCESS):
+            vars(module)["_CHECKPOINT_PROCESS"] = None
+        return not threads
+
+    def kill_writers(self) -> None:
+        """The writer process has a process group of its own, made for the old world."""
+        for process in self._processes():
+            process.kill()
+
+    def _processes(self) -> list[Any]:
+        current = getattr(sys.modules.get(_IN_PROCESS), "_CHECKPOINT_PROCESS", None)
+        found = [getattr(writer, "_save_process", None) for writer in [*self._writers, current]]
+        return [process for process in found if process and process.pid]
+
+    def _threads(self) -> list[threading.Thread]:
+        return [
+            thread for pool in list(self._pools) for thread in pool._threads if thread.is_alive()
+        ]
+
+    def _submit(self, wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+        self._pools.add(executor._executor)
+        return wrapped(*args, **kwargs)
+
+    def _hand_over(self, wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+        """`_plan` does not reach into the writer process."""
+        from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+        collective = kwargs.get("use_collectives", True)
+        rank = dist.get_rank(kwargs.get("process_group"))
+        if rank == 0 or not collective:
+            writer = _storage_setup(kwargs.get("storage_writer"), kwargs.get("checkpoint_id"))
+            _invalidate(writer, None if collective else rank)
+        return self._submit(wrapped, executor, args, kwargs)
+
+    def _start_writer(self, wrapped: Any, writer: Any, args: Any, kwargs: Any) -> None:
+        """Torch's global names it only once it has met its peers, which it may never do."""
+        self._writers.append(writer)
+        wrapped(*args, **kwargs)
+
+
+def _plan(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
+    _invalidate(writer, None if writer.use_collectives else writer.rank)
+    return wrapped(*args, **kwargs)
+
+
+def _invalidate(writer: Any, rank: int | None) -> None:
+    """Torch overwrites data under the old metadata, so a torn save would load as a mix of two."""
+    if getattr(writer, "overwrite", False) and hasattr(writer, "_get_metadata_path"):
+        with contextlib.suppress(FileNotFoundError):
+            writer.fs.rm_file(writer._get_metadata_path(rank))

@@ -1,0 +1,1 @@
+"""Optional adapters for training frameworks. Each module imports its framework."""

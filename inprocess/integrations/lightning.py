@@ -1,0 +1,89 @@
+"""Strategies and a callback for Lightning's `Trainer` and Fabric."""
+
+from typing import Any
+
+import torch
+from lightning import fabric, pytorch
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+from inprocess.call import CallWrapper
+
+__all__ = ["DDPStrategy", "FabricDDPStrategy", "ProgressCallback"]
+
+
+class _Environment(TorchElasticEnvironment):
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """The wrapper decides the world size, whatever `devices * num_nodes` is."""
+
+
+def _device(devices: list[torch.device] | None, local_rank: int) -> torch.device:
+    """A spare's local rank may be beyond `devices`, which on a CPU does no harm."""
+    assert devices
+    if devices[0].type == "cpu":
+        return devices[0]
+    if local_rank >= len(devices):
+        raise ValueError(
+            f"LOCAL_RANK={local_rank} is outside devices={len(devices)}. Count this host's spares "
+            "too, or pass devices='auto'."
+        )
+    return devices[local_rank]
+
+
+class DDPStrategy(pytorch.strategies.DDPStrategy):
+    """For `Trainer(strategy=...)`: follows the wrapper's rank and world size."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(cluster_environment=_Environment(), **options)
+
+    @property
+    def root_device(self) -> torch.device:
+        return _device(self.parallel_devices, self.local_rank)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+
+class FabricDDPStrategy(fabric.strategies.DDPStrategy):
+    """For `Fabric(strategy=...)`: follows the wrapper's rank and world size."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(cluster_environment=_Environment(), **options)
+
+    @property
+    def root_device(self) -> torch.device:
+        return _device(self.parallel_devices, self.local_rank)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+
+class ProgressCallback(pytorch.Callback):
+    """Pings at each batch, reports the step, and puts saves in the section "checkpoint"."""
+
+    def __init__(self, call: CallWrapper) -> None:
+        if not isinstance(call, CallWrapper):
+            raise TypeError(f"ProgressCallback takes the attempt's CallWrapper, not {call!r}.")
+        self._call = call
+
+    def setup(self, trainer: pytorch.Trainer, *args: Any, **kwargs: Any) -> None:
+        """No hook of Lightning's follows a save, so the method itself is wrapped."""
+
+        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
+            with self._call.section("checkpoint"):
+                type(trainer).save_checkpoint(trainer, *args, **kwargs)
+            self._call.ping()
+
+        vars(trainer)["save_checkpoint"] = save_checkpoint
+
+    def teardown(self, trainer: pytorch.Trainer, *args: Any, **kwargs: Any) -> None:
+        vars(trainer).pop("save_checkpoint", None)
+
+    def on_train_batch_end(self, trainer: pytorch.Trainer, *args: Any, **kwargs: Any) -> None:
+        self._call.ping(trainer.global_step)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._call.ping()
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end

@@ -1,0 +1,123 @@
+"""A callback for the transformers `Trainer`, and the checkpoint that is safe to resume from."""
+
+import json
+import logging
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from inprocess.call import CallWrapper
+from inprocess.exception import RestartAbort
+
+__all__ = ["ProgressCallback", "last_checkpoint"]
+
+_log = logging.getLogger("inprocess")
+_UNFINISHED = "unfinished"
+
+
+def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
+    """The newest whole checkpoint, or `None`, for `trainer.train(resume_from_checkpoint=...)`."""
+    found = {
+        int(match[1]): folder
+        for folder in Path(output_dir).glob("checkpoint-*")
+        if (match := re.fullmatch(r"checkpoint-(\d+)", folder.name))
+    }
+    for _, folder in sorted(found.items(), reverse=True):
+        if _is_whole(folder):
+            return str(folder)
+        if os.environ.get("RANK", "0") == "0":
+            _log.warning("inprocess: %s is half-written, and is passed over.", folder)
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    """Rank 0 writes the state last, but does not wait for the other ranks' files."""
+    try:
+        json.loads((folder / "trainer_state.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    return not (folder / _UNFINISHED).exists()
+
+
+class ProgressCallback(TrainerCallback):
+    """Pings at each batch, reports the step, and puts saves in the section "checkpoint".
+
+    It also marks a checkpoint as unfinished until every rank has written its part, and ends a job
+    that a restart would resume at another place in the data.
+    """
+
+    def __init__(self, call: CallWrapper) -> None:
+        if not isinstance(call, CallWrapper):
+            raise TypeError(f"ProgressCallback takes the attempt's CallWrapper, not {call!r}.")
+        self._call = call
+        self._mark: Path | None = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._call.last_restart and state.global_step and not args.ignore_data_skip:
+            _check_position(args, state, kwargs["train_dataloader"])
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._call.ping(state.global_step)
+        if not control.should_evaluate:
+            self._before_save(args, state, control)
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._before_save(args, state, control)
+
+    def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
+        self._call.ping()
+
+    on_prediction_step = on_substep_end
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if mark := self._mark:
+            self._mark = None
+            if dist.is_initialized():
+                dist.barrier()
+            if args.should_save:
+                mark.unlink(missing_ok=True)
+            self._call.end_section("checkpoint")
+        self._call.ping()
+
+    def _before_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> None:
+        """The `Trainer` has no event for this, but saves next if `control` says so."""
+        if control.should_save and not self._mark and args.save_strategy != "best":
+            self._call.start_section("checkpoint")
+            self._mark = Path(args.output_dir or "", f"checkpoint-{state.global_step}", _UNFINISHED)
+            if args.should_save and not state.is_hyper_param_search:
+                self._mark.parent.mkdir(parents=True, exist_ok=True)
+                self._mark.touch()
+
+
+def _check_position(args: TrainingArguments, state: TrainerState, loader: Any) -> None:
+    """The `Trainer` finds its place from the step alone, as if the global batch never changed."""
+    try:
+        batches = len(loader)
+    except TypeError:
+        return
+    steps = math.ceil(batches / args.gradient_accumulation_steps)
+    epochs, rest = divmod(state.global_step, steps)
+    resumed = epochs + rest * args.gradient_accumulation_steps / batches
+    if abs(resumed - (state.epoch or 0)) * steps > 0.5:
+        raise RestartAbort(
+            f"step {state.global_step} was saved at epoch {state.epoch:.3g}, and on "
+            f"{args.world_size} ranks the Trainer would resume at epoch {resumed:.3g}. Keep the "
+            "global batch: divide it by WORLD_SIZE for per_device_train_batch_size, or use spares"
+        )
