@@ -18,7 +18,7 @@ from tests.harness import die, throw, until
 STEPS, BATCH, WIDTH, SAVE_EVERY = 10, 12, 6, 2
 DATA = torch.randn(48, WIDTH, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
-# Processes; each attempt's fault and victim; the launch ranks of the last attempt. Three are active.
+# Processes; each attempt's fault and victim; the launch ranks that are active at the end.
 WAYS = {
     "none": (3, [], [0, 1, 2]),
     "same": (3, [(throw, 1)], [0, 1, 2]),
@@ -146,7 +146,7 @@ def assert_same(results, expected, tolerance=1e-9):
 
 
 def isolated(test):
-    """Runs in a fork, since a framework in pytest's own heap would slow every later test's ranks."""
+    """Runs in a fork, since a framework in pytest's own heap would slow all later tests."""
 
     @functools.wraps(test)
     def run(jobs, **arguments):

@@ -63,19 +63,20 @@ def inductor(course):
 def resharding(course, model, loader, forward, mode=None):
     """Saves with `torch.distributed.checkpoint`, and resumes from the newest whole save."""
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.checkpoint import state_dict
     from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
     from torch.distributed.tensor import DTensor
 
     def state():
-        weights, moments = get_state_dict(model, optimizer)
+        weights, moments = state_dict.get_state_dict(model, optimizer, options=by_name)
         return {"model": weights, "optimizer": moments, "loader": loader.state_dict()}
 
+    by_name = state_dict.StateDictOptions(flatten_optimizer_state_dict=True)
     optimizer, saving = optimizer_for(model), None
     if whole := sorted(course.folder.glob("step*/.metadata")):
         dcp.load(saved := state(), checkpoint_id=whole[-1].parent)
         parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
-        set_state_dict(model, optimizer, **parts)
+        state_dict.set_state_dict(model, optimizer, **parts, options=by_name)
         loader.load_state_dict(saved["loader"])
     group = dist.new_group() if mode else None
     for step, batch in batches(loader):
