@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 
@@ -32,7 +33,8 @@ def find(wanted: Iterable[int]) -> dict[str, list[int]]:
 
 
 def _reach(root: object, missing: set[int], seen: set[int]) -> list[int]:
-    held, level = [], [root]
+    held: list[int] = []
+    level = [root]
     while level and missing:
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)
@@ -59,19 +61,18 @@ def _globals(names: dict[str, object], place: str) -> Iterator[_Root]:
 
 
 def _locals() -> Iterator[_Root]:
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame is not None:
+    """Outermost first: inner frames mostly hold what was passed to them."""
+    for innermost in sys._current_frames().values():
+        for frame, _ in reversed(list(traceback.walk_stack(innermost))):
             code = frame.f_code
-            if not code.co_filename.startswith(_PACKAGE) and code.co_name != "<module>":
+            if not _is_library(code.co_filename) and code.co_name != "<module>":
                 place = f"{code.co_name}() in {os.path.basename(code.co_filename)}"
                 for name, value in list(frame.f_locals.items()):
                     yield f"the variable `{name}` of {place}", value
-            frame = frame.f_back
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, _PACKAGE)) or not os.path.isabs(file)
+    return file.startswith((*_LIBRARIES, _PACKAGE)) or file.startswith("<")
 
 
 def _is_module(item: object) -> bool:

@@ -9,9 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from inprocess._torch.patches import Patches
 
 
+_wrappers: list[weakref.ref[Any]] = []
+"""Of the process, since a later wrapped call may wrap the same module."""
+
+
 class Replicas:
     def __init__(self) -> None:
-        self._wrappers: list[weakref.ref[Any]] = []
         self._modules: list[weakref.ref[nn.Module]] = []
 
     def install(self, patches: Patches) -> None:
@@ -19,17 +22,17 @@ class Replicas:
 
     def detach(self, parallel: Any) -> None:
         """An old reducer's hooks would still fire, and the failed step's gradients be added to."""
-        wrappers, modules, self._wrappers, self._modules = self._wrappers, self._modules, [], []
+        modules, self._modules = self._modules, []
         for ref in modules:
             if (module := ref()) is not None:
                 module.zero_grad()
-        for ref in wrappers:
-            if hasattr(wrapper := ref(), "reducer"):
+        while _wrappers:
+            if hasattr(wrapper := _wrappers.pop()(), "reducer"):
                 parallel.DistributedDataParallel._remove_autograd_hooks(wrapper)
                 for hook in wrapper._accum_grad_hooks:  # type: ignore[union-attr]
                     hook.remove()
 
     def _wrap(self, wrapped: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
-        self._wrappers.append(weakref.ref(wrapper))
+        _wrappers.append(weakref.ref(wrapper))
         self._modules.append(weakref.ref(wrapper.module))
         return wrapped(*args, **kwargs)

@@ -28,6 +28,7 @@ from inprocess.exception import RestartError
 from inprocess.state import State
 
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
+importlib.import_module("torch.distributed.nn")  # Later, its defaults would pin a live group.
 _LONGEST_QUIESCE = 2.0
 _LONGEST_CUT_SAVE, _LONGEST_SAVE = 60.0, 1800.0
 _RUN_ID = "TORCHELASTIC_RUN_ID"
@@ -123,7 +124,6 @@ class Runtime:
                 f"An asynchronous checkpoint save was still running {_LONGEST_CUT_SAVE:g} s after "
                 "its attempt ended, and would disturb the next one."
             )
-        self._resets.run([resets.Reset("torch.nn.parallel", self._replicas.detach)])
         self._take_seat(after.active_rank, after.active_world_size or 0)
         for reset in list(_resets.registered):
             reset(before, after)
@@ -133,6 +133,7 @@ class Runtime:
                 self._leaks.warn("torch still holds a functional collective that nobody waited for")
 
     def _take_seat(self, rank: int | None, world_size: int) -> None:
+        self._resets.run([resets.Reset("torch.nn.parallel", self._replicas.detach)])
         if rank is not None:
             self._resets.take(resets.Seat(rank, world_size))
 

@@ -74,7 +74,7 @@ class Saves:
         from torch.distributed.checkpoint._storage_utils import _storage_setup
 
         collective = kwargs.get("use_collectives", True)
-        rank = dist.get_rank(kwargs.get("process_group"))
+        rank = dist.get_rank(kwargs.get("process_group")) if dist.is_initialized() else 0
         if rank == 0 or not collective:
             writer = _storage_setup(kwargs.get("storage_writer"), kwargs.get("checkpoint_id"))
             _invalidate(writer, None if collective else rank)

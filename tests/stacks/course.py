@@ -134,7 +134,6 @@ def assert_flat(job):
     for who in job.returned:
         usage = job.events("usage", who)
         early, late = usage[2:6], usage[-4:]
-        print(who, usage[2], usage[-1])
         for what, slack in {"fds": 0, "threads": 0, "children": 0, "memory": 8 << 20}.items():
             assert min(e[what] for e in late) <= max(e[what] for e in early) + slack, what
 

@@ -160,7 +160,7 @@ SLOW = [ddp, fsdp2, async_save_in_a_process, compiled_tensor_parallel, inductor]
 def cases():
     for stack in USUAL + SLOW:
         for way in ("all", "same", "spare", "smaller", "twenty"):
-            usual = (stack in USUAL and way == "all") or (stack, way) == (fsdp2, "twenty")
+            usual = (stack in USUAL and way == "all") or (stack, way) == (tensor_parallel, "twenty")
             yield pytest.param(stack, way, marks=() if usual else pytest.mark.soak)
 
 

@@ -1,0 +1,87 @@
+"""The names and habits that Megatron-LM relies on in NVIDIA's wrapper."""
+
+import os
+import socket
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import inprocess
+from tests.harness import die, free_port, throw
+
+DURATIONS = {
+    "heartbeat_interval": 30,
+    "heartbeat_timeout": 60,
+    "barrier_timeout": 120,
+    "completion_timeout": 120,
+    "monitor_process_interval": 1,
+    "monitor_thread_interval": 1,
+    "last_call_wait": 1,
+    "soft_timeout": 60,
+    "hard_timeout": 90,
+    "termination_grace_time": 1,
+}
+
+
+@pytest.mark.parametrize(("fault", "members"), [(throw, [0, 1]), (die, [2, 1])])
+def test_code_written_for_nvidias_wrapper(jobs, fault, members):
+    """Rank 0, which hosts the script's own store, is the victim."""
+    meeting_port, own_port = free_port(), free_port()
+    policies, lines = inprocess.rank_assignment, inprocess.nested_restarter
+
+    def main(me):
+        class AbortWriter(inprocess.abort.Abort):
+            def __call__(self, state: inprocess.state.FrozenState) -> inprocess.state.FrozenState:
+                me.log("hook", name="abort")
+                return state
+
+        def pretrain(store, inprocess_call_wrapper=None):
+            call = inprocess_call_wrapper
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            store = dist.PrefixStore(str(call.iteration), store)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+            me.up(call)
+            group, total = dist.new_group([0, 1]), torch.tensor([me.rank + 1])
+            me.strike(call, fault, victim=0)
+            dist.all_reduce(total, group=group)
+            return total.item()
+
+        reserve = policies.LayerFlag.RESERVE
+        layers = [
+            policies.Layer(min_ranks=2, max_ranks=2, flag=reserve),
+            policies.Layer(min_ranks=1, key_or_fn=lambda _: socket.gethostname(), flag=reserve),
+        ]
+        wrapper = inprocess.Wrapper(
+            store_kwargs={"timeout": timedelta(seconds=300), "port": meeting_port},
+            rank_assignment=policies.Tree(layers=layers),
+            initialize=inprocess.Compose(
+                inprocess.initialize.RetryController(min_world_size=2),
+                lines.NestedRestarterHandlingCompleted(),
+            ),
+            abort=inprocess.Compose(
+                inprocess.abort.AbortTransformerEngine(),
+                inprocess.abort.AbortTorchDistributed(),
+                inprocess.abort.AbortPersistentCheckpointProcesses(),
+                AbortWriter(),
+                lines.NestedRestarterHandlingStarting(),
+            ),
+            finalize=inprocess.Compose(
+                inprocess.finalize.ThreadedFinalize(
+                    timeout=timedelta(seconds=10), fn=lambda: me.log("hook", name="finalize")
+                )
+            ),
+            health_check=inprocess.health_check.CudaHealthCheck(timeout=timedelta(seconds=10)),
+            completion=lines.NestedRestarterFinalized(),
+            terminate=lines.NestedRestarterAborted(),
+            enabled=True,
+            **{name: timedelta(seconds=value) for name, value in DURATIONS.items()},
+        )
+        return wrapper(pretrain)(dist.TCPStore("127.0.0.1", own_port, 3, me.rank == 0))
+
+    job = jobs.spawn(main).wait()
+    assert sorted(job.last["members"]) == sorted(members)
+    assert [job.returned[who] for who in members] == [sum(members) + 2] * 2
+    assert [event["name"] for event in job.events("hook", 1)] == ["abort", "finalize"]
+    assert job.output().count("state=finalized") == 1
