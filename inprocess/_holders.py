@@ -72,7 +72,7 @@ def _locals() -> Iterator[_Root]:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, _PACKAGE)) or file.startswith("<")
+    return file.startswith((*_LIBRARIES, _PACKAGE, "<"))
 
 
 def _is_module(item: object) -> bool:

@@ -8,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from inprocess._torch.patches import Patches
 
-
 _wrappers: list[weakref.ref[Any]] = []
 """Of the process, since a later wrapped call may wrap the same module."""
 

@@ -21,6 +21,7 @@ from inprocess._torch import compiled, nccl, resets, stores, unwaited
 from inprocess._torch.ddp import Replicas
 from inprocess._torch.gloo import Gloo
 from inprocess._torch.loaders import Loaders
+from inprocess._torch.modes import Modes
 from inprocess._torch.patches import Patches
 from inprocess._torch.quiet import Quiet
 from inprocess._torch.saves import Saves
@@ -72,7 +73,7 @@ class Runtime:
         self._environment, self._resets, self._replicas = Environment(), resets.Resets(), Replicas()
         self._loaders = Loaders(lambda: self._aborting, lambda: bool(self._user_thread))
         self._leaks: Leaks | None = None
-        self.saves = Saves()
+        self._modes, self.saves = Modes(), Saves()
         self.quiet = Quiet()
         self.reserve = _sockets.Reserve()
 
@@ -124,6 +125,7 @@ class Runtime:
                 f"An asynchronous checkpoint save was still running {_LONGEST_CUT_SAVE:g} s after "
                 "its attempt ended, and would disturb the next one."
             )
+        self._resets.run([resets.Reset("torch", self._modes.restore)])
         self._take_seat(after.active_rank, after.active_world_size or 0)
         for reset in list(_resets.registered):
             reset(before, after)
@@ -138,6 +140,7 @@ class Runtime:
             self._resets.take(resets.Seat(rank, world_size))
 
     def _settle(self) -> None:
+        self._resets.run([resets.Reset("torch._dynamo.guards", compiled.drop_traces, vital=False)])
         gc.collect()
         if self._leaks and self._leaks.any_group():
             for reaper in self._reapers:

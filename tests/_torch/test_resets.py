@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 import inprocess
-from inprocess._torch import compiled, ddp, loaders, resets, saves, unwaited
+from inprocess._torch import compiled, ddp, loaders, modes, resets, saves, unwaited
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, usual, wrapped
 from tests.stacks.course import isolated, log_usage
@@ -55,6 +55,43 @@ def test_module_sheds_its_old_ddp(run, monkeypatch, on, stale):
         return model.weight.grad.item(), call.iteration
 
     assert (run(train, size=2).returned == {0: [0.5, 1], 1: [0.5, 1]}) == on
+
+
+@ON_AND_OFF
+def test_modes_whose_exit_was_interrupted_are_restored(run, monkeypatch, on):
+    on or monkeypatch.setattr(modes.Modes, "restore", nothing)
+
+    def train(me, call):
+        if call.iteration == 0:
+            torch.no_grad().__enter__()
+            torch.autocast("cpu").__enter__()
+            throw()
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), modes._autocast_depth()
+
+    assert run(train, size=1).returned == {0: [True, False, 0] if on else [False, True, 1]}
+
+
+@ON_AND_OFF
+@isolated
+def test_compilation_that_ends_among_its_guards_pins_no_model(jobs, on):
+    from torch._dynamo.guards import CheckFunctionManager
+
+    compiled.drop_traces = compiled.drop_traces if on else nothing
+
+    def interrupt(*args, **kwargs):
+        raise inprocess.monitor_thread.RankShouldRestart
+
+    def train(me, call):
+        if call.iteration == 0:
+            CheckFunctionManager.compile_check_fn = interrupt
+            torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2)), backend="eager")(
+                torch.ones(2)
+            )
+        return call.iteration
+
+    job = jobs.wrap(train, size=1).wait()
+    assert job.returned == {0: 1}
+    assert ("is still referenced" in job.output()) != on
 
 
 class Rank(IterableDataset):

@@ -72,13 +72,13 @@ class Course:
 
     def __init__(self, me, call, way):
         self.me, self.call, self.folder, self._way = me, call, me.folder, way
-        self._begun = False
+        self.begun = False
 
     def step(self, step):
         """Call it before each step's collectives."""
         me, call, (_, faults, _) = self.me, self.call, WAYS[self._way]
-        if not self._begun:
-            self._begun = True
+        if not self.begun:
+            self.begun = True
             me.up(call)
             me.log("resumed", step=step, iteration=call.iteration)
         if step == (3 if self._way == "twenty" else 3 + 2 * call.iteration):

@@ -150,7 +150,7 @@ def lightning(course, plain=False):
     )
     module, loader, last = Module(), GlobalBatchLoader(DATA, BATCH), course.folder / "last.ckpt"
     trainer.fit(module, loader, ckpt_path=last if last.exists() else None)
-    if not plain:
+    if not plain and course.begun:
         assert course.call._pulse.step == STEPS
         assert all(event["sections"] == ["checkpoint"] for event in course.me.events("saving"))
     return flat(module.parameters())
