@@ -26,6 +26,8 @@ from typing import Any, TypeVar
 
 import attrs
 
+from inprocess._torch import fragile
+
 T = TypeVar("T")
 
 _SIGNAL: Any = signal.SIGRTMIN + 8
@@ -117,7 +119,7 @@ class Interrupter:
         return sys._current_frames().get(self.thread)
 
     def importing(self) -> bool:
-        return any(file.startswith(_IMPORTING) for file in self._files())
+        return any(map(_is_import_or_compilation, self._files()))
 
     def in_debugger(self) -> bool:
         bdb = sys.modules.get("bdb")
@@ -189,11 +191,15 @@ def _is_own(frame: FrameType | None) -> bool:
     return not files or any(file.startswith(_OWN) for file in files)
 
 
+def _is_import_or_compilation(file: str) -> bool:
+    return file.startswith(_IMPORTING) or file.endswith(fragile.FILES)
+
+
 def _is_safe(frame: FrameType | None) -> bool:
     return not _is_own(frame) and not any(
         code.co_name == "__del__"
         or code.co_filename == logging.__file__
-        or code.co_filename.startswith(_IMPORTING)
+        or _is_import_or_compilation(code.co_filename)
         for code in (entry.f_code for entry in stack(frame))
     )
 
