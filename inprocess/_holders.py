@@ -57,7 +57,9 @@ def _roots(modules: list[ModuleType]) -> Iterator[_Root]:
 
 
 def _globals(names: dict[str, object], place: str) -> Iterator[_Root]:
-    return ((f"the global `{name}` in {place}", value) for name, value in list(names.items()))
+    for name, value in list(names.items()):
+        if name not in ("__builtins__", "__loader__", "__spec__"):
+            yield f"the global `{name}` in {place}", value
 
 
 def _locals() -> Iterator[_Root]:

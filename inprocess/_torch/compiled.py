@@ -27,12 +27,6 @@ def unpin(groups: list[dist.ProcessGroup]) -> None:
             _replace(vars(mesh).get("_pg_registry", {}), stand_ins)
 
 
-def drop_traces(guards: Any) -> None:
-    """Interrupted while it builds guards, the compiler keeps its trace, and so the model."""
-    for manager in [item for item in gc.get_objects() if type(item) is guards.CheckFunctionManager]:
-        manager.output_graph = None
-
-
 def _replace(held: dict[str, Any], stand_ins: dict[int, dist.ProcessGroup]) -> bool:
     changes: dict[str, Any] = {}
     for name, value in held.items():

@@ -140,7 +140,6 @@ class Runtime:
             self._resets.take(resets.Seat(rank, world_size))
 
     def _settle(self) -> None:
-        self._resets.run([resets.Reset("torch._dynamo.guards", compiled.drop_traces, vital=False)])
         gc.collect()
         if self._leaks and self._leaks.any_group():
             for reaper in self._reapers:

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 import inprocess
-from inprocess._torch import compiled, ddp, loaders, modes, resets, saves, unwaited
+from inprocess._torch import compiled, ddp, fragile, loaders, modes, resets, saves, unwaited
 from inprocess.rank_assignment import MaxActiveWorldSize
-from tests.harness import die, throw, usual, wrapped
+from tests.harness import die, throw, until, usual, wrapped
 from tests.stacks.course import isolated, log_usage
 
 ON_AND_OFF = pytest.mark.parametrize("on", [True, pytest.param(False, marks=pytest.mark.soak)])
@@ -73,25 +73,31 @@ def test_modes_whose_exit_was_interrupted_are_restored(run, monkeypatch, on):
 
 @ON_AND_OFF
 @isolated
-def test_compilation_that_ends_among_its_guards_pins_no_model(jobs, on):
-    from torch._dynamo.guards import CheckFunctionManager
+def test_compilation_under_way_is_finished_and_kept(jobs, on):
+    importlib.import_module("torch._dynamo")
+    assert all(os.path.exists(os.path.dirname(torch.__path__[0]) + file) for file in fragile.FILES)
+    fragile.FILES, state = fragile.FILES if on else (), {"compilations": 0}
 
-    compiled.drop_traces = compiled.drop_traces if on else nothing
+    def backend(graph, inputs):
+        state["compilations"] += 1
+        if state["call"].iteration == 0:
+            state["me"].log("compiling")
+            until(lambda: state["call"]._attempt.scope.stopping)
+            time.sleep(0.3)
+        return graph
 
-    def interrupt(*args, **kwargs):
-        raise inprocess.monitor_thread.RankShouldRestart
+    double = torch.compile(lambda x: x * 2, backend=backend)
 
     def train(me, call):
-        if call.iteration == 0:
-            CheckFunctionManager.compile_check_fn = interrupt
-            torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2)), backend="eager")(
-                torch.ones(2)
-            )
-        return call.iteration
+        state.update(me=me, call=call)
+        if me.rank == 0:
+            double(torch.ones(1))
+        elif call.iteration == 0:
+            me.await_event("compiling")
+            throw()
+        return state["compilations"]
 
-    job = jobs.wrap(train, size=1).wait()
-    assert job.returned == {0: 1}
-    assert ("is still referenced" in job.output()) != on
+    assert jobs.wrap(train, size=2).wait().returned[0] == (1 if on else 2)
 
 
 class Rank(IterableDataset):
