@@ -4,23 +4,27 @@ import contextlib
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
 import attrs
 
-from inprocess import _blame, _forks, _process
+from inprocess import _blame, _forks, _preemption, _process
 from inprocess._environment import Environment
 from inprocess._garbage import Collector
 from inprocess._launch import Launch
 from inprocess._membership import meeting
 from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Rules
+from inprocess._membership.card import Display
 from inprocess._membership.member import Local, Member
+from inprocess._membership.rules import Rules
 from inprocess._membership.session import Session
 from inprocess._membership.timing import Timing
+from inprocess._reporting.journal import Callback
 from inprocess._reporting.reporter import Reporter
+from inprocess._standing import Teller
 from inprocess._threads import await_abandoned, call_within
 from inprocess._torch import nccl
 from inprocess._torch.runtime import Runtime
@@ -30,6 +34,8 @@ from inprocess._watchdog.interrupt import history
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import TimeoutError
+from inprocess.health_check._monitor import Monitor
+from inprocess.memory._vault import Vault
 from inprocess.rank_assignment._chain import Chain, Keys
 from inprocess.rank_assignment._roster import Roster
 from inprocess.state import State
@@ -38,6 +44,8 @@ from inprocess.timeouts import Timeouts
 T = TypeVar("T")
 
 log = logging.getLogger("inprocess")
+_seen: dict[int, set[str]] = {}
+"""By pid, the devices and links that were up in this call or an earlier one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -50,16 +58,18 @@ class Setup:
     rules: Rules
     store_factory: meeting.StoreFactory | None
     store_kwargs: Mapping[str, Any]
+    journal_callback: Callback | None
 
 
 class Rank:
     """All that it starts or changes is undone when `stack` closes."""
 
-    def __init__(self, setup: Setup, stack: contextlib.ExitStack) -> None:
-        self.setup, config = setup, setup.config
+    def __init__(self, setup: Setup, teller: Teller, stack: contextlib.ExitStack) -> None:
+        self.setup, self.teller, config = setup, teller, setup.config
         self.attempt: Scope | None = None
         self.server: Server | None = None
         self._said_out, self._hold = False, m.Hold()
+        self._shown: tuple[object, ...] = ()
         _process.configure(config, stack)
         self.timeouts = Timeouts(config)
         self.torch = Runtime(lambda port: self.meeting.vacate(port))
@@ -73,14 +83,26 @@ class Rank:
         )
         self.environment.set(nccl.environment())
         stack.enter_context(self.torch.installed())
+        self.vault = stack.enter_context(contextlib.closing(Vault()))
         stack.callback(self.close_server)
         self._session: Session | None = None
         self.guard = Guard(config, lambda: bool(self._session and self._session.behind))
         stack.enter_context(self.guard.running())
+        self._display = stack.enter_context(contextlib.closing(Display(config.rendezvous_file)))
         stack.enter_context(_forks.closing(self._descriptors))
         self.session = self._session = self._open_session()
         stack.callback(self.disconnect)
-        self.reporter = Reporter(config, self.meeting.job, self._stop_for_good, stack)
+        self.seen = _seen.setdefault(os.getpid(), set(teller.standing.seen))
+        self.health = Monitor(config, self.seen, self.session.say, self.meeting.contacts.running)
+        stack.enter_context(self.health.running())
+        if config.preemption_signal:
+            say = functools.partial(self.session.say, m.Preempt())
+            request = functools.partial(self.guard.orders.put, say)
+            stack.enter_context(_preemption.handled(config.preemption_signal, request))
+            teller.tell(preemption=int(config.preemption_signal))
+        self.reporter = Reporter(
+            config, self.meeting.card(()), setup.journal_callback, self._stop_for_good, stack
+        )
         if self.reporter.cycles:
             self.environment.set({"NVRX_CURRENT_CYCLE_INFO": self.reporter.cycles.link})
 
@@ -132,6 +154,28 @@ class Rank:
             self.guard.may_cover()
         if member.stop and (attempt := self.attempt):
             attempt.stop()
+        while member.notices:
+            log.warning("inprocess: %s.", member.notices.pop(0))
+        self._show_card(member)
+
+    @property
+    def coordinates(self) -> bool:
+        return self.session.member.leader == self.meeting.me
+
+    def is_first_of_host(self) -> bool:
+        me, member = self.meeting.me, self.session.member
+        if not member.contacts.mates:
+            return member.applying or os.environ.get("LOCAL_RANK", "").strip() in ("", "0")
+        earlier = [p for p in member.contacts.mates if p.host == me.host and p.rank < me.rank]
+        return all(map(meeting.is_dead, earlier))
+
+    def _show_card(self, member: Member) -> None:
+        line, joined = member.contacts.line, bool(member.contacts.mates)
+        leading = joined and member.leader == self.meeting.me
+        if (line, joined, leading) != self._shown:
+            self._shown, card = (line, joined, leading), self.meeting.card(line)
+            self._display.show(card, leading)
+            self.teller.tell(card=card, joined=not member.applying)
 
     def resumed(self) -> None:
         self.guard.interrupter.probe()
@@ -154,7 +198,7 @@ class Rank:
         if rules.chain.policies:
             limit = min(timing.barrier / 2, self.guard.watchdog.hard / 2, 30)
             rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
-        local = Local(place.me, terms, meeting.is_dead, self._idle)
+        local = Local(place.me, terms, meeting.is_dead, self._idle, self._step)
         return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
 
     def _stop_for_good(self, reason: str) -> None:
@@ -164,9 +208,13 @@ class Rank:
         """Only the function's progress keeps the others waiting; a hook has `barrier_timeout`."""
         return self.guard.watchdog.idle() if self.attempt else math.inf
 
+    def _step(self) -> int | None:
+        return attempt.pulse.step if (attempt := self.attempt) else None
+
     def _descriptors(self) -> list[int]:
         links = self._session.links.descriptors() if self._session else []
-        return [*links, self.guard.watchdog.ring, *([self.server.fd] if self.server else [])]
+        server = [self.server.fd] if self.server else []
+        return [*links, self.guard.watchdog.ring, self._display.fd, *server]
 
 
 @attrs.frozen

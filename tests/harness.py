@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import gc
 import json
@@ -152,6 +153,7 @@ class Job(Log):
 
     def start(self, rank, main, env=None):
         sys.stdout.flush()
+        (self.folder / f"{rank}.out").touch()
         if (pid := os.fork()) == 0:
             try:
                 self._become(rank, main, env or {})
@@ -162,6 +164,7 @@ class Job(Log):
     def _become(self, rank, main, env):
         os.setsid()
         gc.unfreeze()
+        faulthandler.disable()  # Pytest's, which writes past its capture.
         output = os.open(self.folder / f"{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -258,10 +261,10 @@ class Jobs:
     def wrap(self, train, size=3, env=None, hooks=lambda me: {}, **options):
         return self.spawn(lambda me: wrapped(me, train, **options, **hooks(me)), size, env)
 
-    def close(self):
+    def close(self, show=True):
         for job in self._jobs:
             job.close()
-            for rank in job.pids:
+            for rank in job.pids if show else ():
                 print(f"--- rank {rank}: {job.codes[rank]}\n{job.output(rank)}")
 
 

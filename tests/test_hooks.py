@@ -39,6 +39,7 @@ def test_order_of_hooks_on_active_ranks_and_spares(run):
     start = ["initialize", "health_check"]
     for rank in range(3):
         assert names(job, rank) == [
+            "health_check",
             *start,
             "abort",
             "finalize",
@@ -52,7 +53,7 @@ def test_order_of_hooks_on_active_ranks_and_spares(run):
 def test_terminate_runs_on_the_rank_that_leaves(run):
     job = run(usual(lambda: sys.exit(3)), hooks=recording)
     assert job.codes == {0: 0, 1: 3, 2: 0}
-    assert names(job, 1)[2:] == ["abort", "terminate"]
+    assert names(job, 1)[3:] == ["abort", "terminate"]
     assert job.by_rank("hook", "mode")[1] == Mode.TERMINATED.name
     assert "left after SystemExit: 3" in job.last["description"]
 
@@ -135,7 +136,7 @@ def test_nobody_enters_the_function_with_a_rank_that_is_unhealthy_from_the_start
         return {"health_check": lambda state: throw() if me.rank == 1 else None}
 
     job = run(lambda me, call: me.log("entered") or me.up(call), hooks=hooks)
-    assert job.completed([0, 2])
+    assert job.completed([0, 2], restarts=0)
     assert len(job.events("entered")) == 2
 
 

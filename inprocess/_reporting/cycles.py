@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inprocess import _text
+from inprocess import _files, _text
 from inprocess._membership.messages import Census
 from inprocess._threads import call_within
 
@@ -35,6 +35,8 @@ class Cycles:
 
     def _begin(self, cycle: int, census: Census) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
+        active = dict.fromkeys(census.hosts[rank] for rank in census.active)
+        standby = [host for host in dict.fromkeys(census.hosts.values()) if host not in active]
         info = {
             "version": FORMAT_VERSION,
             "job_id": self._job,
@@ -42,12 +44,12 @@ class Cycles:
             "cycle_number": cycle,
             "cycle_start_time": _time(0),
             "cycle_end_time": None,
-            "active_nodes": census.active_nodes,
-            "standby_nodes": census.standby_nodes,
-            "active_ranks": census.active_ranks,
+            "active_nodes": list(active),
+            "standby_nodes": standby,
+            "active_ranks": census.active,
         }
         _write(path := self._path(cycle), info)
-        _replace(self.link, lambda new: new.symlink_to(path.name))
+        _files.replace(self.link, lambda new: new.symlink_to(path.name))
 
     def _end(self, path: Path, time: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -73,13 +75,4 @@ def _time(seconds_ago: float) -> str:
 
 
 def _write(path: Path, info: dict[str, Any]) -> None:
-    _replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))
-
-
-def _replace(path: Path, make: Callable[[Path], object]) -> None:
-    new = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    try:
-        make(new)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)
+    _files.replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))

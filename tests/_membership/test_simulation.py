@@ -6,12 +6,15 @@ from inprocess._membership import messages as m
 from inprocess._membership.coordinator import Coordinator
 from inprocess._membership.electorate import LINE_LENGTH, Electorate
 from inprocess._membership.timing import Timing
+from inprocess.health_check._ledger import Entry, Health
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
 from tests._membership.simulation import TIMING, Process, World
 
 SEEDS = {
     "chaos": 1500,
+    "rejoins": 150,
+    "each_is_replaced": 200,
     "kills": 1000,
     "minority_fails": 700,
     "hosts_one_by_one": 150,
@@ -51,6 +54,55 @@ def test_finds_a_missing_quorum_check(monkeypatch):
 def test_finds_a_majority_that_does_not_wait_for_leases(monkeypatch):
     monkeypatch.setattr(Timing, "fence", property(lambda self: 0.0))
     assert "two rosters train" in first_failure("chaos", 1500)
+
+
+def test_finds_replacements_that_vote_before_the_successors_know_of_them(monkeypatch):
+    def outvote():
+        """Host 0 is cut off with its replacements, just as it lets them in."""
+        world = running([0, 1, 1, 1, 1], grow=True)
+        for lost in world.processes[3:]:
+            lost.exit("killed")
+        world.run_for(1)
+        world.split([0])
+        for lost in world.processes[3:5]:
+            world.replace(lost, host=0, line=(world.processes[0].peer,))
+        return world.finish()
+
+    assert outvote() == [1, 2]
+    monkeypatch.setattr(Electorate, "enrol", lambda e, r, link: [e.voters.add(r), e.admit(r, link)])
+    with pytest.raises(AssertionError, match="two rosters"):
+        outvote()
+
+
+def test_replacement_joins_without_a_restart_and_the_sixth_retires_the_rank():
+    world = running([0, 0, 0], [MaxActiveWorldSize(2)])
+    for _ in range(6):
+        assert not world.processes[-1].node.member.applying
+        world.processes[-1].exit("killed")
+        world.replace(world.processes[-1])
+        world.run_for(2)
+    assert "retired" in world.processes[-1].node.member.verdict.text
+    assert world.finish() == [0, 1]
+    assert list(world.rosters) == [0]
+
+
+def test_ledger_outlives_the_coordinator():
+    world = running([0, 0, 0, 0], [MaxActiveWorldSize(2)])
+
+    def ledger():
+        coordinator = next(p.node.coordinator for p in world.live if p.node.coordinator)
+        return {slot: e.health.name for slot, e in coordinator._register.entries.items()}
+
+    world.processes[3].exit("killed")
+    world.run_for(1)
+    assert ledger() == {3: "DEAD"}
+    world.replace(world.processes[3])
+    world.run_for(1)
+    assert ledger() == {3: "STALE"}
+    world.processes[0].exit("killed")
+    world.run_for(1)
+    assert ledger() == {0: "DEAD", 3: "HEALTHY"}
+    assert world.processes[1].node.coordinator._register[3].replacements == 1
 
 
 def test_finds_a_successor_that_forgets_completion(monkeypatch):
@@ -97,8 +149,8 @@ def test_coordinator_dies_after_some_ranks_heard_of_completion(kind, skip, hosts
     assert list(world.rosters) == [0]
 
 
-def running(hosts, policies=()):
-    world = World(0, hosts, policies)
+def running(hosts, policies=(), **rules):
+    world = World(0, hosts, policies, **rules)
     world.work = lambda: 200
     world.settle()
     world.run_for(1)
@@ -178,3 +230,48 @@ def test_cost_of_a_restart_grows_in_proportion(monkeypatch):
     (few, small), (many, large) = cost(40), cost(400)
     assert many <= 12 * few
     assert large <= 12 * small
+
+
+def drain(world, host):
+    coordinator = next(p for p in world.live if p.node.coordinator)
+    coordinator.do(coordinator.node.opened, 10**9, world.clock.now)
+    coordinator.do(coordinator.node.received, 10**9, m.Drain(host), world.clock.now)
+
+
+def test_drain_at_the_first_meeting_does_no_harm():
+    world = World(0, [0, 1, 1])
+    drain(world, "host0")
+    assert world.finish() == [0, 1, 2]
+
+
+def test_drain_waits_while_the_job_cannot_do_without_the_host():
+    world = running([0, 0, 1])
+    drain(world, "host0")
+    world.processes[2].exit("killed")
+    world.run_for(2)
+    assert [process.rank for process in world.live] == [0, 1]
+    new = world.replace(world.processes[2])
+    assert world.finish() == [new.rank]
+
+
+@pytest.mark.parametrize("why", ["sick", "drained"])
+def test_applicant_that_becomes_unfit_while_it_waits_is_not_let_in(why):
+    world = running([0, 0, 1], grow=True)
+    new = world.replace(world.processes[2], host=1)
+    world.run_for(1)
+    if why == "sick":
+        new.do(new.node.say, m.Checked(Entry(Health.DEAD, "link")), world.clock.now)
+        world.run_for(1)
+    else:
+        drain(world, "host1")
+    world.processes[2].exit("killed")
+    assert world.finish() == [0, 1]
+    assert new.node.member.applying
+
+
+def test_rank_that_comes_late_to_a_host_that_failed_is_left_out():
+    world = World(0, [0, 1, 1])
+    world.processes[2].pause(1)
+    sick = world.processes[1]
+    sick.do(sick.node.say, m.Checked(Entry(Health.DEAD, "mount"), "host"), 0.0)
+    assert world.finish() == [0]
