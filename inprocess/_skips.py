@@ -31,7 +31,7 @@ class Skips(msgspec.Struct):
         mine, restart, state = kept.get(name, cls()), call.last_restart, call.state
         if restart and mine.attempt != call.iteration:
             mine.culprit = state.initial_rank in restart.culprits
-            if restart.iteration != mine.attempt or str(restart.cause) == "planned":
+            if restart.iteration != mine.attempt or restart.cause == "planned":
                 mine.in_hand = None
 
             def combine(texts: list[str]) -> str:

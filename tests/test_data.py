@@ -2,6 +2,7 @@
 
 import itertools
 
+import attrs
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,6 +107,17 @@ def test_faults_at_different_batches_skip_none(run):
         return loader.skipped, call.iteration
 
     assert run(train, size=2).returned == {0: [[], 3], 1: [[], 3]}
+
+
+def test_planned_restarts_are_no_fault_of_a_batch(run):
+    def train(me, call):
+        if call.last_restart:
+            call._last_restart = attrs.evolve(call.last_restart, cause="planned", culprits=())
+        for _ in (loader := GlobalBatchLoader(range(4), 2, skip_after=1, call=call)):
+            me.strike(call, throw, victim=0)
+        return loader.skipped, call.iteration
+
+    assert run(train, size=1).returned == {0: [[], 1]}
 
 
 def test_culprit_is_believed_before_a_bystander_that_is_ahead():

@@ -272,6 +272,29 @@ def test_save_in_flight_ends_first_and_a_torn_one_cannot_be_loaded(jobs, on):
     assert jobs.wrap(train, size=2).wait().returned == {0: [not on, not on]}
 
 
+@ON_AND_OFF
+@isolated
+def test_shards_and_cached_save_plans_follow_the_rank(jobs, on):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    on or resets.AFTER_EACH_ATTEMPT.clear()
+
+    def train(me, call):
+        me.up(call)
+        whole, folder = torch.arange(4.0), me.folder / str(call.iteration)
+        state = {"x": distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)]) + 1}
+        dcp.save(
+            state, checkpoint_id=folder, planner=dcp.DefaultSavePlanner(enable_plan_caching=True)
+        )
+        me.strike(call, die, victim=0)
+        dcp.load({"x": whole}, checkpoint_id=folder)
+        return whole.tolist(), call.iteration
+
+    job = jobs.wrap(train, **TWO_ACTIVE).wait()
+    assert (job.returned.get(1) == [[1, 2, 3, 4], 1]) == on
+
+
 def test_users_reset_runs_between_attempts_on_the_functions_thread(jobs):
     def main(me):
         @inprocess.register_reset

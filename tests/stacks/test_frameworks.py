@@ -2,6 +2,11 @@
 
 import importlib
 import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -173,7 +178,7 @@ IMPORTS = {
 def cases():
     for stack in IMPORTS:
         for way in ("all", "same", "spare", "smaller", "twenty"):
-            usual = way == "all" and stack is not plain_trainer
+            usual = way == "all" and stack in (trainer, lightning, fabric)
             if stack is not plain_lightning or way in ("same", "twenty"):
                 yield pytest.param(stack, way, marks=() if usual else pytest.mark.soak)
 
@@ -233,3 +238,20 @@ def test_lightning_follows_the_rank_with_only_the_decorator(jobs):
 
     job = jobs.wrap(train, rank_assignment=MaxActiveWorldSize(2)).wait()
     assert job.returned == {1: 0, 2: 1}
+
+
+@pytest.mark.soak
+def test_example_fine_tunes_through_a_killed_rank(tmp_path):
+    """It downloads distilgpt2."""
+    script = Path(__file__).parents[2] / "examples/finetune_gpt2.py"
+
+    def output(name, *more):
+        command = [sys.executable, "-m", "inprocess", "run", "--nproc", "3", script, *more]
+        command += ["--output", tmp_path / name, "--steps", "7"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
+        shutil.rmtree(tmp_path / name)
+        return list(map(float, re.search("losses: (.*)", done.stdout)[1].split())), done.stderr
+
+    losses, log = output("killed", "--kill-at", "6")
+    assert "Attempt 1 runs on 2 ranks" in log
+    assert losses == pytest.approx(output("whole")[0], abs=0.002)

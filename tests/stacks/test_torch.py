@@ -152,15 +152,14 @@ def pipeline(course):
     return [weight for part in parts for weight in part]
 
 
-USUAL = [ddp_with_the_model_outside, persistent_workers, compiled, tensor_parallel, pipeline]
-USUAL += [async_save_in_a_thread]
-SLOW = [ddp, fsdp2, async_save_in_a_process, compiled_tensor_parallel, inductor]
+USUAL = [ddp_with_the_model_outside, compiled, tensor_parallel, pipeline, async_save_in_a_thread]
+SLOW = [ddp, persistent_workers, fsdp2, async_save_in_a_process, compiled_tensor_parallel, inductor]
 
 
 def cases():
     for stack in USUAL + SLOW:
         for way in ("all", "same", "spare", "smaller", "twenty"):
-            usual = (stack in USUAL and way == "all") or (stack, way) == (tensor_parallel, "twenty")
+            usual = (stack in USUAL and way == "all") or (stack, way) == (ddp, "twenty")
             yield pytest.param(stack, way, marks=() if usual else pytest.mark.soak)
 
 
