@@ -1,5 +1,6 @@
 """One attempt on one rank: from its store to the function, and back out through the abort."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from inprocess import _blame, _stacks, _text
 from inprocess._cover import Cover
 from inprocess._halt import Halt
+from inprocess._launch import MOST_RANKS
 from inprocess._membership import messages as m
 from inprocess._rank import Rank, log
 from inprocess._torch import errors, nccl, stores
@@ -26,9 +28,13 @@ from inprocess.abort import AbortTorchDistributed
 from inprocess.call import CallWrapper
 from inprocess.compose import flatten
 from inprocess.exception import HealthCheckError, RestartAbort, RestartError
+from inprocess.memory import _spares
+from inprocess.memory._seat import Seat
 from inprocess.state import Restart, State
 
 Function = Callable[[CallWrapper], Any]
+
+_LONGEST_UPDATE = 60.0
 
 
 class Attempt:
@@ -47,7 +53,9 @@ class Attempt:
         self._ended = self._unhealthy = False
         self._groups: GroupMaker | None = None
         self._cover = Cover(rank, self.scope.pulse)
-        self.halt = Halt(rank.session, self.scope)
+        self.vault = rank.vault
+        self.vault.begin(state.active_rank is not None and rank.meeting.me.rank < MOST_RANKS)
+        self.halt = Halt(rank.session, self.scope, self.vault)
         self._reductions, self._score = itertools.count(), plan.score
         self._saved: tuple[int | None, int | None] = None, None
         self.config, self.timeouts = rank.setup.config, rank.timeouts
@@ -89,7 +97,10 @@ class Attempt:
             self.scope.stop()
         self.scope.close()
         self._cover.end()
+        self.vault.release(functools.partial(self.break_waits, devices=False))
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
+        if aborted:
+            self.vault.isolate()
         self._store.close()
         self._groups = self.timeouts._ranks = None
         self._rank.reporter.attempt_ended(time.monotonic() - (self.stopped_at or time.monotonic()))
@@ -125,6 +136,19 @@ class Attempt:
         with torch.quiet.during("group"):
             return self._groups.make(ranks, backend)
 
+    def seat(self) -> Seat:
+        rank, scope = self._rank, self.scope
+        return Seat(
+            state=self.state,
+            host=rank.meeting.me.host,
+            policies=rank.setup.rules.chain.policies,
+            store=functools.partial(self._store.view, "memory"),
+            track=rank.torch.track,
+            quiet=functools.partial(rank.torch.quiet.during, "group"),
+            aborted=lambda: scope.begun,
+            restarts=True,
+        )
+
     def reduce(self, value: str, combine: stores.Combine) -> str:
         store = self._store.view(f"reduce{next(self._reductions)}")
         return stores.reduce(store, self.state.rank, self._store.world_size, value, combine)
@@ -148,6 +172,7 @@ class Attempt:
             self._rank.session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
         else:
             self._raise_alarm(scope)
+        self._await_update(scope)
 
     def abort(self) -> None:
         for hook in flatten([self._rank.setup.hooks["abort"], AbortTorchDistributed()]):
@@ -180,8 +205,43 @@ class Attempt:
             self.timeouts._ranks = self
             call = CallWrapper(state, restart, self)
             scope.pulse.begin(self.timeouts)
-            self.result = rank.call(scope, functools.partial(function, call))
+            self._call(functools.partial(function, call))
             rank.call(scope, nccl.synchronize)
+        elif self.vault.frames():
+            self._await(self._offer_memory)
+
+    def _call(self, function: Callable[[], Any]) -> None:
+        pid = os.getpid()
+        try:
+            self.result = self._rank.call(self.scope, function)
+        except SystemExit as exit:
+            if not exit.code and os.getpid() == pid:
+                self._rank.call(self.scope, self.vault.finish)
+            raise
+        finally:
+            self.vault.window.updating = False
+        self._rank.call(self.scope, self.vault.finish)
+
+    def _offer_memory(self) -> None:
+        def await_key(store: dist.Store, key: str) -> bool:
+            while not self._rank.session.wait(lambda member: member.verdict or member.stop, pause):
+                if store.check([key]):
+                    return True
+            return False
+
+        pause = 0.01
+        with contextlib.suppress(dist.DistError):  # Rank 0 has failed, or the job is complete.
+            self._store.connect(None, self.config.barrier_timeout)
+            _spares.offer(self.seat(), self.vault, await_key)
+
+    def _await_update(self, scope: Scope) -> None:
+        deadline = time.monotonic() + (self.config.soft_timeout or _LONGEST_UPDATE)
+
+        def patient() -> bool:
+            self._cover.review()
+            return not (scope.stalled or scope.ctrl_c) and time.monotonic() < deadline
+
+        self.vault.window.await_closing(patient)
 
     def _enter_together(self) -> None:
         """A promoted spare takes over the timeouts that the others have learned or set."""

@@ -7,13 +7,14 @@ from inprocess._membership.member import Member
 from inprocess._membership.session import Session
 from inprocess._torch import nccl
 from inprocess._watchdog.guard import Scope
+from inprocess.memory._vault import Vault
 
 
 class Halt:
-    def __init__(self, session: Session, scope: Scope) -> None:
+    def __init__(self, session: Session, scope: Scope, vault: Vault) -> None:
         self.tally = session.member.tally
         self.should_stop = False
-        self._session, self._scope = session, scope
+        self._session, self._scope, self._vault = session, scope, vault
 
     def consider(self) -> None:
         """Returns if the attempt goes on. The coordinator may change its mind meanwhile."""
@@ -22,6 +23,8 @@ class Halt:
             if target.action == "stop":
                 self.should_stop = True
                 return
+            if recorder := self._vault.recorder:
+                recorder.flush()
             nccl.synchronize()  # The abort that follows would spoil work still queued.
             self._session.say(m.Parked(target.serial))
             target = self._next_target(target)

@@ -1,8 +1,10 @@
 """What stands behind the `CallWrapper` when the wrapper is disabled."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch.distributed as dist
 
@@ -11,7 +13,10 @@ from inprocess._membership.safe_points import Tally
 from inprocess._torch import stores
 from inprocess._torch.stateless import GroupMaker
 from inprocess._watchdog.guard import Gate
+from inprocess.call import CallWrapper
 from inprocess.config import FaultToleranceConfig
+from inprocess.memory._seat import Seat
+from inprocess.memory._vault import Vault
 from inprocess.state import Mode, State
 from inprocess.timeouts import Timeouts
 
@@ -28,7 +33,10 @@ class _NoHalt:
 
 
 class PlainAttempt:
-    def __init__(self, launch: Launch, config: FaultToleranceConfig) -> None:
+    def __init__(
+        self, launch: Launch, config: FaultToleranceConfig, policies: Iterable[object]
+    ) -> None:
+        self.vault, self._policies = Vault(), policies
         self.scope, self.config, self.timeouts = Gate(), config, Timeouts(config)
         self.scope.pulse.begin(self.timeouts)
         self.timeouts._ranks = self
@@ -44,6 +52,33 @@ class PlainAttempt:
         )
         self._launch, self._prefix = launch, f"inprocess/plain{next(_calls)}"
         self._groups: GroupMaker | None = None
+
+    def run(self, function: Callable[[CallWrapper], Any]) -> Any:
+        pid = os.getpid()
+        try:
+            result = function(CallWrapper(self.state, None, self))
+            self.vault.finish()
+            return result
+        except SystemExit as exit:
+            if not exit.code and os.getpid() == pid:
+                self.vault.finish()
+            raise
+        finally:
+            if os.getpid() == pid:
+                self.vault.release(lambda: None)
+                self.vault.close()
+
+    def seat(self) -> Seat:
+        return Seat(
+            state=self.state,
+            host="",
+            policies=self._policies,
+            store=lambda: dist.PrefixStore(f"{self._prefix}/memory", self._connect()),
+            track=lambda _: None,
+            quiet=contextlib.nullcontext,
+            aborted=lambda: False,
+            restarts=False,
+        )
 
     def store(self) -> dist.Store:
         return dist.PrefixStore(f"{self._prefix}/user", self._connect())

@@ -14,12 +14,16 @@ from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartError
 from inprocess.groups import StatelessGroups
+from inprocess.memory import _remember
 from inprocess.rank_assignment._layout import Axis, Layout
 from inprocess.state import Restart, State
 from inprocess.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
+
+    from inprocess.memory._seat import Seat
+    from inprocess.memory._vault import Vault
 
 __all__ = ["CallWrapper"]
 
@@ -40,6 +44,9 @@ class _Attempt(Protocol):
     def config(self) -> FaultToleranceConfig: ...
     @property
     def timeouts(self) -> Timeouts: ...
+    @property
+    def vault(self) -> "Vault": ...
+    def seat(self) -> "Seat": ...
     def limits_changed(self) -> None: ...
     def store(self) -> "Store": ...
     def group(self, ranks: Iterable[int], backend: str | None) -> "ProcessGroup | None": ...
@@ -59,6 +66,7 @@ class CallWrapper:
         self._timeouts, config = attempt.timeouts, attempt.config
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
         self._fresh_until = 0.0
+        self._layout: Layout | None = None
 
     @property
     def iteration(self) -> int:
@@ -86,6 +94,8 @@ class CallWrapper:
             self._pulse.reach(operator.index(step))
         if first or now > self._fresh_until:
             self._refresh(now)
+
+    remember = _remember  # Not written here, where no restart could interrupt it.
 
     def safe_point(self) -> None:
         """Marks a place where the job may restart to take ranks in or out, or learn to stop.
@@ -167,6 +177,7 @@ class CallWrapper:
     def stateless_groups(self, layout: Layout, *, backend: str | None = None) -> StatelessGroups:
         """This rank's DP, PP, CP and TP groups. Every active rank must call this."""
         rank, size = self._state.rank, self._state.active_world_size or 0
+        self._layout = layout
         groups: dict[str, Any] = {
             axis: self.stateless_group(layout.group(axis, rank, size), backend=backend)
             for axis in get_args(Axis)

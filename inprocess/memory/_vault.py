@@ -1,10 +1,108 @@
-"""What one process keeps from one attempt to the next."""
+"""What one process keeps from one attempt to the next: tensors and plain data, nothing else."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from inprocess._torch import tensors
+from inprocess.memory._frame import Frame
+from inprocess.memory._records import Generation, Parcel
+from inprocess.memory._window import Window
+
+if TYPE_CHECKING:
+    from inprocess.memory._checkpoints import Writing
+    from inprocess.memory._recorder import Recorder
 
 
 class Vault:
+    def __init__(self) -> None:
+        self.committed: int | None = None
+        """The last step that this process saw committed."""
+        self.witness = True
+        """It has been active in every attempt, so the job has made no update without it."""
+        self.updated = False
+        self.recorder: Recorder | None = None
+        self.writing: Writing | None = None
+        self.window = Window()
+        self.listeners: list[threading.Thread] = []
+        self._frames: dict[tuple[Generation, int], Frame] = {}
+
+    def frames(self) -> list[Frame]:
+        return list(self._frames.values())
+
+    def get(self, generation: Generation, rank: int) -> Frame:
+        return self._frames[generation, rank]
+
+    def put(self, frame: Frame) -> None:
+        self._frames[frame.parcel.generation, frame.parcel.rank] = frame
+
+    def add(self, frame: Frame) -> None:
+        self._frames.setdefault((frame.parcel.generation, frame.parcel.rank), frame)
+
+    def keep_only(self, wanted: Callable[[Generation], bool]) -> None:
+        for key in list(self._frames):
+            if not wanted(key[0]):
+                self._frames.pop(key, None)
+
+    def prune(self, successor: Parcel, keep: Collection[int]) -> Tensor | None:
+        """Drops that rank's frames of that attempt but for `keep`, and returns a buffer freed."""
+        freed, attempt = None, successor.generation.attempt
+        for generation, rank in list(self._frames):
+            if (generation.attempt, rank) == (attempt, successor.rank) and (
+                generation.step not in keep
+            ):
+                buffer = self._frames.pop((generation, rank)).buffer
+                freed = freed if buffer is None else buffer
+        return freed
+
     def kept_bytes(self) -> int:
         """How much of the GPU's memory it holds."""
-        return 0
+        storages = [weight.untyped_storage() for weight in self._borrowed() if weight.is_cuda]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def begin(self, active: bool) -> None:
+        self.witness &= active
+        self.window = Window()
+
+    def finish(self) -> None:
+        """The function has returned."""
+        if self.recorder:
+            self.recorder.finish()
+
+    def release(self, break_waits: Callable[[], object]) -> None:
+        """Lets go of the attempt's objects, groups and threads."""
+        while self.listeners:
+            if self.listeners[-1].is_alive():
+                break_waits()
+                self.listeners[-1].join(0.001)
+            else:
+                self.listeners.pop()
+        for frame in self.frames():
+            if not frame.is_intact():
+                frame.spoil()
+            frame.watched = []
+        if recorder := self.recorder:
+            self.recorder = None
+            recorder.close()
+
+    def isolate(self) -> None:
+        """Copies the weights of a model that outlived its attempt: the next may write them."""
+        ours = Counter(weight.untyped_storage().data_ptr() for weight in self._borrowed())
+        for frame in self.frames():
+            for path, weight in frame.weights.items() if frame.buffer is None else ():
+                if tensors.storage_users(weight) > ours[weight.untyped_storage().data_ptr()]:
+                    frame.weights[path] = weight.to("cpu", copy=True)
+                    ours[weight.untyped_storage().data_ptr()] -= 1
 
     def close(self) -> None:
         """The wrapped call is ending."""
+        self._frames.clear()
+        if self.writing:
+            self.writing.wait()
+
+    def _borrowed(self) -> Iterator[Tensor]:
+        for frame in self.frames():
+            yield from frame.weights.values() if frame.buffer is None else ()

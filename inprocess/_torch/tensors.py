@@ -1,0 +1,118 @@
+"""What torch knows of a tensor: whether it changed, who else holds it, and how it is sharded."""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Split(NamedTuple):
+    """One mesh dimension along which a tensor is cut."""
+
+    dim: int
+    pieces: int
+    stride: int
+    """The distance in ranks between neighbours, which tells meshes of one size apart."""
+    factor: int
+    """Above 1 where FSDP cuts what tensor parallelism cuts too."""
+
+
+class Box(NamedTuple):
+    offset: Shape
+    size: Shape
+
+
+class Sharding(NamedTuple):
+    splits: tuple[Split, ...]
+    coordinates: Shape
+    dims: tuple[int | None, ...]
+    """The tensor's dimension for each of the mesh's; `None` where it is replicated."""
+    ranks: list[int]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share its memory, itself included."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_distributed(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """Shares the memory, but holds no gradient, hook or mesh."""
+    inner: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return inner.detach()
+
+
+def spec(tensor: Any) -> object:
+    """Hashable, and equal for tensors of one shape that are sharded alike."""
+    return tensor._spec
+
+
+def sharding(tensor: Any) -> Sharding:
+    """Raises `TypeError` unless each rank's part is one block of the whole."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if (here := mesh.get_coordinate()) is None:
+        raise TypeError("is a DTensor on a mesh that this rank is not in")
+    if any(placement.is_partial() for placement in placements):
+        raise TypeError("is a DTensor with a Partial placement")
+    dims, grid = tuple(getattr(placement, "dim", None) for placement in placements), mesh.mesh
+    splits, coordinates = [], []
+    for axis, dim in enumerate(dims):
+        if dim is not None and grid.size(axis) > 1:
+            stride = int(grid.select(axis, 1).flatten()[0] - grid.flatten()[0])
+            factor = int(getattr(placements[axis], "split_factor", 1))
+            splits.append(Split(dim, grid.size(axis), stride, factor))
+            coordinates.append(here[axis])
+    for index, split in enumerate(splits):
+        later = [other.pieces for other in splits[index + 1 :] if other.dim == split.dim]
+        if split.factor > 1 and later != [split.factor]:
+            raise TypeError("is a DTensor whose shards are strided")
+    return Sharding(tuple(splits), tuple(coordinates), dims, grid.flatten().tolist())
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def box(shape: Shape, splits: tuple[Split, ...], coordinates: Shape) -> Box:
+    if not splits:
+        return Box((0,) * len(shape), shape)
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    placements: list[Any] = [
+        _StridedShard(split.dim, split_factor=split.factor)
+        if split.factor > 1
+        else Shard(split.dim)
+        for split in splits
+    ]
+    mesh = tuple(split.pieces for split in splits)
+    size, offset = _compute_local_shape_and_global_offset(
+        shape, mesh, list(coordinates), placements
+    )
+    return Box(tuple(offset), tuple(size))
+
+
+def distribute(
+    part: Tensor, like: Any, shape: Shape, dims: tuple[int | None, ...] | None = None
+) -> Tensor:
+    """A DTensor on the mesh of `like`. `from_local` would move a shard offloaded to the host."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    placements, stride = like.placements, like.stride()
+    if dims is not None:
+        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
+        stride = torch.empty(shape, device="meta").stride()
+    meta = TensorMeta(torch.Size(shape), stride, part.dtype)
+    layout = DTensorSpec(like.device_mesh, placements, tensor_meta=meta)
+    return DTensor(part, layout, requires_grad=False)

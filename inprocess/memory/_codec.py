@@ -1,0 +1,111 @@
+"""Values as MessagePack, since nothing from the network is unpickled.
+
+Whatever MessagePack would not give back as it was is an array that starts with a tag.
+"""
+
+import collections
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_SEQUENCES = {
+    kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size, collections.deque)
+}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+_CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+def encode(value: object, device: str | None = None) -> bytes:
+    """Raises `TypeError` for anything but data. `device` is where a tensor was fetched from."""
+    return msgspec.msgpack.encode(_tag(value, device))
+
+
+def decode(data: bytes) -> Any:
+    return _untag(msgspec.msgpack.decode(data))
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.cpu().resolve_conj().contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"This torch has no dtype {name!r}.")
+    return dtype
+
+
+def check_dense(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise TypeError(f"holds a {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise TypeError("holds a sparse, quantized or meta tensor")
+
+
+def _tag(value: Any, device: str | None = None) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is int:
+        return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
+    if kind is collections.deque:
+        return ["deque", [*map(_tag, value)], value.maxlen]
+    if name := _CONTAINERS.get(kind):
+        return [name, [*map(_tag, value.items() if name in _MAPPINGS else value)]]
+    if isinstance(value, torch.Tensor):
+        check_dense(value)
+        where = device or ("cpu" if value.is_cpu else value.device.type)
+        return ["tensor", to_bytes(value), dtype_name(value.dtype), list(value.shape), where]
+    if kind is torch.dtype:
+        return ["dtype", dtype_name(value)]
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
+        shape = None if isinstance(value, numpy.generic) else value.shape
+        return ["numpy", value.tobytes(), value.dtype.str, shape]
+    raise TypeError(f"holds a {kind.__name__}")
+
+
+def _untag(value: Any) -> Any:
+    if type(value) is not list:
+        return value
+    tag, body, *rest = value
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([*map(_untag, body)], *rest)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(map(_untag, body)))
+    return _LEAVES[tag](body, *rest)
+
+
+def _tensor(data: bytes, dtype: str, shape: list[int], device: str) -> torch.Tensor:
+    """The device has no index, because the rank may be another process's by now."""
+    kind = dtype_named(dtype)
+    flat = from_bytes(data).view(kind) if data else torch.empty(0, dtype=kind)
+    return flat.reshape(shape).to(device if torch.accelerator.is_available() else "cpu")
+
+
+def _array(data: bytes, dtype: str, shape: list[int] | None) -> Any:
+    flat = __import__("numpy").frombuffer(data, dtype)
+    return flat[0] if shape is None else flat.reshape(shape).copy()
+
+
+_LEAVES: dict[str, Callable[..., Any]] = {
+    "int": lambda digits: int(digits, 16),
+    "tensor": _tensor,
+    "dtype": dtype_named,
+    "numpy": _array,
+}

@@ -1,0 +1,87 @@
+"""One rank's state at one step, with the weights themselves."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+
+import attrs
+import torch
+from torch import Tensor
+
+from inprocess._torch import nccl, tensors
+from inprocess.memory._codec import dtype_named
+from inprocess.memory._records import Entry, Parcel, Path, Share
+
+_ALIGNMENT = 16
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+@attrs.define(eq=False)
+class Frame:
+    parcel: Parcel
+    weights: dict[Path, Tensor] = attrs.Factory(dict)
+    buffer: Tensor | None = None
+    """The host memory that `weights` lie in. With none, they are the model's own."""
+    watched: list[tuple[Tensor, int]] = attrs.Factory(list)
+    """The model's tensors and their versions, for as long as `weights` are the model's own."""
+    checksums: dict[Share, int] | None = None
+
+    @property
+    def entries(self) -> dict[Path, Entry]:
+        return self.parcel.entries or {}
+
+    def shares(self) -> set[Share]:
+        return {self.entries[path].share for path in self.weights}
+
+    def spoil(self) -> None:
+        """The model's weights are about to change."""
+        if self.buffer is None:
+            self.weights, self.watched = {}, []
+
+    def is_intact(self) -> bool:
+        if len(self.weights) < len(self.entries):
+            return False
+        if all(tensors.version(tensor) == version for tensor, version in self.watched):
+            return True
+        # DDP's constructor writes every weight, but with the values that they had.
+        return self.checksums is not None and self.checksums == self.sum_up()
+
+    def sum_up(self) -> dict[Share, int]:
+        lines: dict[Share, list[str]] = defaultdict(list)
+        for path, weight in self.weights.items():
+            word = _WORDS.get(weight.element_size(), torch.int64)
+            total = int(weight.reshape(-1).view(word).sum(dtype=word))
+            lines[self.entries[path].share].append(f"{path} {self.entries[path].shape} {total}")
+        return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
+
+    def copy(self, first: set[Share], spare: Tensor | None) -> "Frame":
+        """In one buffer, which begins with the shares in `first`. `spare` is used if it fits."""
+        paths = sorted(self.weights, key=lambda path: self.entries[path].share not in first)
+        pinned = any(weight.is_cuda for weight in self.weights.values())
+        frame = lay_out(self.parcel, paths, spare, pinned)
+        for path, weight in frame.weights.items():
+            weight.copy_(self.weights[path], non_blocking=pinned)
+        nccl.synchronize()
+        return frame
+
+
+def lay_out(parcel: Parcel, paths: list[Path], spare: Tensor | None, pinned: bool = False) -> Frame:
+    """A frame with room for the weights at `paths`."""
+    entries = parcel.entries or {}
+    size, start = room(entries[path] for path in paths), 0
+    if spare is None or len(spare) != size:
+        spare = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    frame = Frame(parcel, buffer=spare)
+    for path in paths:
+        entry = entries[path]
+        shape, length = entry.share.box(entry.shape).size, room([entry])
+        flat = spare[start : start + length].view(dtype_named(entry.dtype))
+        frame.weights[path] = flat[: math.prod(shape)].view(shape)
+        start += length
+    return frame
+
+
+def room(entries: Iterable[Entry]) -> int:
+    sizes = (math.prod(e.share.box(e.shape).size) * dtype_named(e.dtype).itemsize for e in entries)
+    return sum(size + _ALIGNMENT - size % _ALIGNMENT for size in sizes)

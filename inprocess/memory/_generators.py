@@ -1,0 +1,57 @@
+"""Gives random generators a `state_dict` and a `load_state_dict`."""
+
+import array
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Generator(NamedTuple):
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+
+
+def adapt(given: Any) -> Generator | None:
+    numpy = sys.modules.get("numpy.random")
+    if isinstance(given, torch.Generator):
+        return Generator(given.get_state, given.set_state)
+    if isinstance(given, random.Random):
+        return Generator(lambda: _pack(given.getstate()), lambda s: given.setstate(_unpack(s)))
+    if numpy and isinstance(given, numpy.Generator):
+        bits = given.bit_generator
+        return Generator(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if numpy and isinstance(given, numpy.RandomState):
+        return Generator(given.get_state, given.set_state)
+    return None
+
+
+def _global_state() -> dict[str, Any]:
+    state = {"torch": torch.get_rng_state(), "python": _pack(random.getstate())}
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if numpy := sys.modules.get("numpy.random"):
+        state["numpy"] = numpy.get_state()
+    return state
+
+
+def _load_global_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(_unpack(state["python"]))
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    if "numpy" in state:
+        __import__("numpy.random").random.set_state(state["numpy"])
+
+
+def _pack(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return state[0], array.array("I", state[1]).tobytes(), state[2]
+
+
+def _unpack(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return state[0], tuple(array.array("I", state[1])), state[2]
+
+
+GLOBAL = Generator(_global_state, _load_global_state)

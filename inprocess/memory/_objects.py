@@ -1,0 +1,180 @@
+"""Takes the state out of the user's objects, and puts it back."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from inprocess._torch import nccl, tensors
+from inprocess.exception import RestartAbort
+from inprocess.memory import _codec, _generators
+from inprocess.memory._frame import Frame
+from inprocess.memory._records import Entry, Family, Generation, Note, Parcel, Path, Share, dotted
+
+GLOBAL_GENERATORS = "(random)"
+_BRANCHES = (dict, collections.OrderedDict)
+
+
+class Leaves(NamedTuple):
+    weights: dict[Path, Tensor]
+    others: dict[Path, Any]
+
+
+class Objects:
+    def __init__(self, given: Mapping[str, Any], rank: int) -> None:
+        self._all = {name: _stateful(name, thing) for name, thing in given.items()}
+        self._all[GLOBAL_GENERATORS] = _generators.GLOBAL
+        self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
+        self.generators = set(self._of_type(_generators.Generator))
+        self.optimizers: dict[Any, Any] = self._of_type(torch.optim.Optimizer)
+        self._rank = rank
+        self._entries: dict[object, Entry] = {}
+
+    def leaves(self) -> Leaves:
+        found = Leaves({}, {})
+        for name, thing in self._all.items():
+            if name in self.modules:
+                _sort((name,), thing.state_dict(keep_vars=True), torch.nn.Parameter, found)
+            else:
+                large = Tensor if name in self.optimizers else ()
+                _sort((name,), thing.state_dict(), large, found)
+        return found
+
+    def capture(self, generation: Generation) -> Frame:
+        """The weights are not copied."""
+        weights, others = self.leaves()
+        entries = {path: self.entry(path, t, generation.parts) for path, t in weights.items()}
+        return Frame(
+            Parcel(generation, self._rank, encode(others), entries=entries),
+            {path: tensors.local(weight) for path, weight in weights.items()},
+            watched=[(weight, tensors.version(weight)) for weight in weights.values()],
+        )
+
+    def entry(self, path: Path, weight: Tensor, parts: int) -> Entry:
+        plain = type(weight) in (Tensor, torch.nn.Parameter) or not tensors.is_distributed(weight)
+        kind = (type(weight), weight.layout, weight.shape) if plain else tensors.spec(weight)
+        if (entry := self._entries.get(key := (kind, weight.dtype, parts))) is None:
+            try:
+                entry = self._entries[key] = self._describe(weight, parts)
+            except TypeError as error:
+                raise _refusal(path, error) from None
+        return entry
+
+    def template(self, path: Path, fresh: Leaves) -> Tensor | None:
+        """The tensor that tells how the weight at `path` is laid out now."""
+        if path in fresh.weights:
+            return fresh.weights[path]
+        if (optimizer := self.optimizers.get(path[0])) and path[1] == "state":
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            return next((p for index, p in enumerate(parameters) if index == path[2]), None)
+        return None
+
+    def check(self, parcel: Parcel, fresh: Leaves) -> None:
+        """Raises unless the objects are built as the remembered ones were."""
+        entries = parcel.entries or {}
+        old, new = (
+            {path[: None if path[0] in self.modules else 1] for path in [*weights, *others]}
+            for weights, others in ((entries, parcel.note or {}), fresh)
+        )
+        gone, added = (sorted(map(dotted, paths)) for paths in (old - new, new - old))
+        if gone:
+            raise mismatch(f"{gone[0]} is remembered, but was not given")
+        if added:
+            raise mismatch(f"{added[0]} was given, but is not remembered")
+        for path in fresh.weights.keys() & entries.keys():
+            weight, entry = fresh.weights[path], entries[path]
+            now = f"{_codec.dtype_name(weight.dtype)}{list(weight.shape)}"
+            if now != (then := f"{entry.dtype}{list(entry.shape)}"):
+                raise mismatch(f"{dotted(path)} is {now}, but is remembered as {then}")
+
+    def load(self, weights: dict[Path, Tensor], note: Note) -> None:
+        states = _nest({path: _codec.decode(data) for path, data in note.items()} | weights)
+        for name, thing in self._all.items():
+            state = states[name]
+            if name in self.modules:  # Its own dictionary carries the versions of its layers.
+                state = thing.state_dict(keep_vars=True)
+                state.update(states[name])
+                thing.zero_grad()  # A model that outlived the attempt has half a step's gradients.
+            try:
+                thing.load_state_dict(state)
+            except (KeyError, ValueError) as error:
+                raise mismatch(f"{name}.load_state_dict() raised {error!r}") from error
+
+    def _of_type(self, kind: type) -> dict[str, Any]:
+        return {name: thing for name, thing in self._all.items() if isinstance(thing, kind)}
+
+    def _describe(self, weight: Tensor, parts: int) -> Entry:
+        _codec.check_dense(tensors.local(weight))
+        shape, dtype = tuple(weight.shape), _codec.dtype_name(weight.dtype)
+        if not tensors.is_distributed(weight):
+            return Entry(shape, dtype, Share(Family(self._rank % parts)))
+        splits, coordinates, dims, ranks = tensors.sharding(weight)
+        share = Share(Family(min(rank % parts for rank in ranks), splits), coordinates)
+        if share.box(shape).size != tensors.local(weight).shape:
+            raise TypeError("is a DTensor whose shards are not of the sizes that torch gives them")
+        return Entry(shape, dtype, share, dims)
+
+
+def encode(values: dict[Path, Any]) -> Note:
+    fetched = {  # All in one go, since each wait for the device costs more than a small copy.
+        path: value.detach().to("cpu", non_blocking=True)
+        for path, value in values.items()
+        if type(value) is Tensor and value.is_cuda
+    }
+    nccl.synchronize()
+    note = {}
+    for path, value in (values | fetched).items():
+        try:
+            note[path] = _codec.encode(value, "cuda" if path in fetched else None)
+        except TypeError as error:
+            raise _refusal(path, error) from None
+    return note
+
+
+def mismatch(problem: str) -> RestartAbort:
+    return RestartAbort(f"The remembered state does not fit: {problem}.")
+
+
+def _refusal(path: Path, error: TypeError) -> RestartAbort:
+    return RestartAbort(
+        f"{dotted(path)} {error}, which cannot be remembered. A state_dict may hold dense tensors, "
+        "NumPy arrays, numbers, strings, bytes and the built-in containers."
+    )
+
+
+def _stateful(name: str, thing: Any) -> Any:
+    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+        return thing
+    if generator := _generators.adapt(thing):
+        return generator
+    raise TypeError(
+        f"remember({name}=...) got a {type(thing).__name__}, which is no random generator and "
+        "lacks state_dict() or load_state_dict()."
+    )
+
+
+def _sort(path: Path, value: Any, large: Any, found: Leaves) -> None:
+    """Tensors of the type `large` are weights."""
+    if isinstance(value, Tensor):
+        weight = isinstance(value, large) or tensors.is_distributed(value)
+        (found.weights if weight else found.others)[path] = value
+    elif type(value) in _BRANCHES and value and {*map(type, value)} <= {str, int}:
+        for key, item in value.items():
+            _sort((*path, key), item, large, found)
+    elif type(value) is list and value and tensors.is_distributed(value[0]):
+        for index, item in enumerate(value):
+            _sort((*path, None, index), item, large, found)
+    else:
+        found.others[path] = value
+
+
+def _nest(leaves: dict[Path, Any]) -> Any:
+    if () in leaves:
+        return leaves[()]
+    branches: dict[Any, dict[Path, Any]] = collections.defaultdict(dict)
+    for path, value in leaves.items():
+        branches[path[0]][path[1:]] = value
+    nested = {key: _nest(branch) for key, branch in branches.items()}
+    return [item for _, item in sorted(nested[None].items())] if None in nested else nested

@@ -1,0 +1,27 @@
+"""The keywords of `remember` that name no object."""
+
+import os
+
+import attrs
+
+from inprocess._values import at_least
+from inprocess.rank_assignment._layout import Layout
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    layout: Layout = attrs.field(validator=attrs.validators.instance_of(Layout))
+    snapshot: bool = attrs.field(validator=attrs.validators.instance_of(bool))
+    every: int = attrs.field(validator=at_least(1))
+    checkpoint_dir: str | os.PathLike[str] | None = attrs.field()
+    checkpoint_every: int = attrs.field(validator=at_least(1))
+
+    @checkpoint_dir.validator
+    def _check_directory(self, field: object, value: object) -> None:
+        local = isinstance(value, os.PathLike) or (isinstance(value, str) and "://" not in value)
+        if value is not None and not (local and value):
+            raise ValueError(f"checkpoint_dir={value!r} is not the path of a directory.")
+
+    @property
+    def parts(self) -> int:
+        return self.layout.replica_size

@@ -1,0 +1,263 @@
+"""Keeps some step whole at every moment of one attempt.
+
+Where every weight has a replica, nothing is copied. The ranks send their preludes to their keepers
+and meet at a barrier before any of them updates, so a fault finds either that none has begun or
+that those who have can finish and make up for the others.
+
+Otherwise, and with `snapshot`, frames are copies. Before each, a barrier shows that the last is
+complete everywhere, which frees the one before that.
+"""
+
+import logging
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from msgspec.structs import replace
+
+from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess.exception import RestartAbort
+from inprocess.memory import _choice, _spares
+from inprocess.memory._courier import Courier
+from inprocess.memory._frame import Frame
+from inprocess.memory._objects import Objects, encode
+from inprocess.memory._options import Options
+from inprocess.memory._records import Family, Generation, Parcel, Path, Prelude, Share
+from inprocess.memory._restore import Restore
+from inprocess.memory._saver import Saver
+from inprocess.memory._seat import Seat
+from inprocess.memory._vault import Vault
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+_log = logging.getLogger("inprocess")
+
+
+class _Call(Protocol):
+    def atomic(self) -> AbstractContextManager[None]: ...
+    def disable_hang_protection(self) -> AbstractContextManager[None]: ...
+
+
+class Recorder:
+    def __init__(
+        self, call: _Call, seat: Seat, vault: Vault, objects: Objects, options: Options
+    ) -> None:
+        self._call, self._seat, self._vault, self._objects = call, seat, vault, objects
+        self._options, self._peers = options, seat.peers()
+        self._saver = Saver(options, self._peers, vault, call.disable_hang_protection)
+        restore = Restore(seat, vault, self._peers, objects, options.parts)
+        self.step, self._parts, self._hosts = restore.run(self._saver.directory)
+        self._snapshot = options.snapshot or not objects.optimizers
+        self._courier: Courier | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._prelude: Prelude | None = None
+        self._volatile: set[Path] = set()
+        """What in the note has ever changed between the start of an update and its commit."""
+        self._lonely: set[Share] = set()
+        self._theirs: set[Share] = set()
+        """The shares that a lower rank holds too."""
+        self._shipped: list[int] = []
+        """The last two steps that all ranks sent copies of."""
+        self._sent, self._updates = -1, 0
+        self._alike = True
+        """Whether the ranks that should be replicas of each other are."""
+        self._warned = False
+        self._frame = self._capture(self.step)
+
+    def start(self) -> None:
+        """Makes this attempt's first copies, and only then drops the last attempt's."""
+        seat, vault = self._seat, self._vault
+        if seat.restarts and seat.size > 1:
+            self._courier = Courier(self._peers, self._hosts, vault)
+        self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
+        self._record(due=True)
+        self._meet()
+        vault.keep_only(lambda generation: generation.attempt == seat.state.iteration)
+        vault.committed = self.step
+        if seat.spares and self._peers.rank == 0:
+            _spares.dismiss(seat)
+        hook = torch.compiler.disable(self._on_step) if self._objects.optimizers else None
+        for optimizer in self._objects.optimizers.values():
+            inner = getattr(optimizer, "optimizer", optimizer)  # As accelerate wraps it.
+            self._hooks.append(inner.register_step_pre_hook(hook))
+
+    def commit(self) -> None:
+        step = self.step + 1
+        due = self._is_copying() and (step % self._options.every == 0 or not self._lonely)
+        if not self._prelude:
+            self._begin_update()  # A gradient scaler may have skipped it.
+        if due:
+            self._meet()
+        self._frame, self._prelude = self._capture(step), None
+        self.step, self._updates = step, 0
+        self._record(due)
+        self._vault.committed, self._vault.window.updating = step, False
+        if step & (step - 1) == 0 and self._survey(may_differ=False):
+            self._record(due=True)
+        if step % self._options.checkpoint_every == 0:
+            self._saver.save(self._frame, self._theirs, self._objects)
+
+    def flush(self) -> None:
+        """Gives the keeper the last commit. The other ranks may or may not be doing the same."""
+        if not self._courier:
+            return
+        self._courier.settle()
+        if self._sent != self.step and self._alike and self._frame.is_intact():
+            self._send(self._copy())
+            self._courier.settle()
+
+    def finish(self) -> None:
+        self._vault.window.updating = False
+        self._saver.finish(self._frame if self._alike else None, self._theirs, self._objects)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        step = self.step
+        vars(self).clear()  # The user may keep the `Memory`, which must not keep the model.
+        self.step = step
+
+    def _is_copying(self) -> bool:
+        return self._seat.restarts and (self._snapshot or bool(self._lonely))
+
+    def _is_guarding(self) -> bool:
+        return self._seat.restarts and not self._is_copying()
+
+    def _on_step(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """A closure computes the gradients, so with one the update begins when it returns."""
+        closure: Callable[[], Any] | None = kwargs.get("closure", args[1] if args[1:] else None)
+        if not callable(closure):
+            self._begin_update()
+            return None
+
+        def then_update() -> Any:
+            loss = closure()
+            self._begin_update()
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": then_update}
+        return (args[0], then_update, *args[2:]), kwargs
+
+    def _begin_update(self) -> None:
+        self._updates += 1
+        if self._is_guarding() and self._updates > len(self._objects.optimizers):
+            self._warn("an optimizer stepped twice with no commit() between")
+        if self._is_guarding() and not self._prelude:
+            if not self._frame.is_intact():
+                self._warn("weights changed between commit() and optimizer.step()")
+            prelude = self._send_prelude()
+            self._vault.window.open(self._peers.barrier, self._check)
+            self._prelude = prelude
+        self._vault.updated = True
+        self._frame.spoil()
+
+    def _send_prelude(self) -> Prelude:
+        last = self._frame.parcel.note or {}
+        earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
+        prelude = Prelude(encode(self._objects.leaves().others), earlier)
+        frame = Frame(Parcel(self._generation(self.step + 1), self._peers.rank, prelude=prelude))
+        self._vault.put(frame)
+        if self._courier:
+            self._courier.send(frame, set(), self._needed())
+            self._courier.settle()
+        return prelude
+
+    def _check(self) -> None:
+        """Waits for the device, since an update must not queue behind a collective that fails."""
+        with self._call.atomic():
+            pass
+
+    def _warn(self, problem: str) -> None:
+        if self._alike and not self._warned and self._peers.rank < self._parts:
+            self._warned = True
+            advice = "A fault there would lose the state. Pass snapshot=True to remember()"
+            _log.warning("inprocess: %s. %s.", problem, advice)
+
+    def _generation(self, step: int) -> Generation:
+        return Generation(step, self._seat.state.iteration, self._parts, self._seat.size)
+
+    def _capture(self, step: int) -> Frame:
+        frame = self._objects.capture(self._generation(step))
+        if self._seat.aborted():  # After the capture, which has waited for the device.
+            raise RankShouldRestart
+        if self._prelude:
+            before, after = self._prelude.note, frame.parcel.note or {}
+            self._volatile |= {path for path, _ in before.items() ^ after.items()}
+            frame.parcel = replace(frame.parcel, prelude=self._prelude)
+        return frame
+
+    def _record(self, due: bool) -> None:
+        """`due` means that all ranks send a copy, having met since they last did."""
+        if not self._alike or not self._seat.restarts:
+            return
+        if not self._is_copying():
+            self._vault.put(self._frame)
+            self._vault.prune(self._frame.parcel, self._needed())
+            self._send(Frame(replace(self._frame.parcel, prelude=None)))
+        elif due:
+            self._shipped = [*self._shipped[-1:], self.step]
+            self._send(self._copy())
+            if self._courier and not self._lonely:
+                self._courier.settle()
+        elif self._snapshot:
+            self._copy()
+        else:
+            self._vault.prune(self._frame.parcel, self._needed())
+            self._vault.put(self._frame)
+
+    def _copy(self) -> Frame:
+        spare = self._vault.prune(self._frame.parcel, set(self._needed()) - {self.step})
+        self._vault.put(copy := self._frame.copy(self._lonely, spare))
+        return copy
+
+    def _send(self, frame: Frame) -> None:
+        if self._courier:
+            self._courier.send(frame, self._lonely, self._needed())
+            self._sent = self.step
+
+    def _needed(self) -> list[int]:
+        """Until the next barrier, other ranks may be a step behind."""
+        recent = self._snapshot or not self._lonely
+        return [*self._shipped, self.step, *([self.step - 1] if recent else [])]
+
+    def _meet(self) -> None:
+        if self._courier:
+            self._courier.settle()
+        self._peers.barrier()
+
+    def _survey(self, may_differ: bool) -> bool:
+        """Checks that replicas are alike, and finds who has none. Returns whether that is news."""
+        frame, was_alike = self._frame, self._alike
+        frame.checksums = frame.sum_up()
+        own = {Share(Family(self._peers.rank % self._parts)): 0} | frame.checksums
+        found = self._peers.gather(list(own.items()), list[tuple[Share, int]])
+        self._alike = len({pair for pairs in found for pair in pairs}) == len(
+            {share for pairs in found for share, _ in pairs}
+        )
+        if not self._alike and not may_differ:
+            self._part_ways()
+            return self._survey(may_differ=False) or True
+        shares = [[share for share, _ in pairs] for pairs in found]
+        self._lonely = _choice.lonely(shares, self._hosts) if self._courier else set()
+        self._theirs = {share for held in shares[: self._peers.rank] for share in held}
+        return not was_alike
+
+    def _part_ways(self) -> None:
+        if self._parts == self._seat.size:
+            raise RestartAbort(
+                "A DTensor differs between the ranks that replicate it, so it cannot be "
+                "remembered. Build the model from the same seed on every rank."
+            )
+        self._meet()
+        attempt, self._parts = self._seat.state.iteration, self._seat.size
+        self._vault.keep_only(lambda g: g.attempt != attempt or g.parts == self._parts)
+        self._frame = self._capture(self.step)
+        if self._peers.rank == 0:
+            _log.warning(
+                "inprocess: the ranks hold different weights, so each rank's are copied to another "
+                "and the world cannot change its size. If some are replicas, pass layout=."
+            )

@@ -1,0 +1,49 @@
+"""When one attempt writes a checkpoint."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from inprocess.memory._frame import Frame
+from inprocess.memory._objects import Objects
+from inprocess.memory._options import Options
+from inprocess.memory._peers import Peers
+from inprocess.memory._records import Share
+from inprocess.memory._vault import Vault
+
+if TYPE_CHECKING:
+    from inprocess.memory._checkpoints import Directory
+
+
+class Saver:
+    def __init__(
+        self,
+        options: Options,
+        peers: Peers,
+        vault: Vault,
+        excused: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.directory: Directory | None = None
+        self._vault, self._excused = vault, excused
+        if options.checkpoint_dir is not None:
+            from inprocess.memory import _checkpoints  # Torch's package takes a second to import.
+
+            self.directory = _checkpoints.Directory(Path(options.checkpoint_dir).absolute(), peers)
+
+    def save(self, frame: Frame, theirs: set[Share], objects: Objects) -> None:
+        if self.directory and self._wait():
+            self._vault.writing = self.directory.save(frame, theirs, set(objects.modules))
+
+    def finish(self, frame: Frame | None, theirs: set[Share], objects: Objects) -> None:
+        newest = (self.directory.newest or 0) if self.directory else math.inf
+        if frame and frame.parcel.generation.step > newest and frame.is_intact():
+            self.save(frame, theirs, objects)
+        self._wait()
+
+    def _wait(self) -> bool:
+        if not (writing := self._vault.writing):
+            return True
+        with self._excused():
+            return writing.wait()

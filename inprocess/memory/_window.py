@@ -1,0 +1,39 @@
+"""Holds a restart off from the start of an update to its commit, while no step is whole.
+
+An `atomic()` block would do, but a rank that hangs in one is killed rather than interrupted.
+"""
+
+import time
+from collections.abc import Callable
+
+_GRACE = 0.05
+
+
+class Window:
+    """Each side sets its flag before it reads the other's, so they need no lock."""
+
+    def __init__(self) -> None:
+        self.updating = False
+        self._agreeing = self._barred = False
+
+    def open(self, agree: Callable[[], None], check: Callable[[], None]) -> None:
+        """`check` raises once the attempt is ending."""
+        try:
+            self._agreeing = True
+            check()
+            agree()
+            self.updating = True
+        finally:
+            self._agreeing = False
+        if self._barred:
+            self.updating = False
+            check()
+
+    def await_closing(self, patient: Callable[[], bool]) -> None:
+        """On the abort thread. An agreement that others have seen is given time to arrive here."""
+        deadline = time.monotonic() + _GRACE
+        while self._agreeing and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        self._barred = True
+        while self.updating and patient():
+            time.sleep(0.0005)
