@@ -111,8 +111,7 @@ class Wrapper:
 
             if config.inject:
                 _log.warning("inprocess: no injected fault fires, since enabled is off.")
-            plain = PlainAttempt(Launch.read(os.environ), config)
-            return function(CallWrapper(plain.state, None, plain))
+            return PlainAttempt(Launch.read(os.environ), config, self._policies).run(function)
         from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
 
         setup = _rank.Setup(
