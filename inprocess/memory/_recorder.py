@@ -33,6 +33,8 @@ from inprocess.memory._vault import Vault
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
+_SURVEYED = frozenset(10**power for power in range(10))
+
 _log = logging.getLogger("inprocess")
 
 
@@ -95,7 +97,7 @@ class Recorder:
         self.step, self._updates = step, 0
         self._record(due)
         self._vault.committed, self._vault.window.updating = step, False
-        if step & (step - 1) == 0 and self._survey(may_differ=False):
+        if step in _SURVEYED and self._survey(may_differ=False):
             self._record(due=True)
         if step % self._options.checkpoint_every == 0:
             self._saver.save(self._frame, self._theirs, self._objects)
