@@ -137,7 +137,9 @@ def test_only_a_rank_that_lacks_the_weights_is_sent_them(run, monkeypatch):
         QUIET.but(Fault("forward", die, peers=2, after="forward"))(me, call)
         return sorted(receivers)
 
-    monkeypatch.setattr(Transfer, "_plan_send", lambda s, to, o: (receivers.add(to), plan(s, to, o)))
+    monkeypatch.setattr(
+        Transfer, "_plan_send", lambda s, to, o: (receivers.add(to), plan(s, to, o))
+    )
     job = run(train, 4, **with_spares(3))
     assert sorted(job.returned.values()) == [[], [], [1]]
 
@@ -306,6 +308,7 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
         return memory.step
 
     def main(me):
+        wrapped(me, lambda me, call: None)  # Torch's first store leaves a pipe open.
         gc.collect()
         process = psutil.Process()
         before = process.num_fds(), threading.active_count()

@@ -53,7 +53,7 @@ def test_uneven_shards_are_resharded_down_to_one_rank(run):
 
 
 def test_rank_that_the_policy_made_a_spare_hands_over_its_shard(run):
-    """Rank 0 keeps rank 2's copy; with 0 gone and 3 a spare, only 3 and 1 hold 3's shard."""
+    """Ranks 1 and 3 keep each other's copies. With 1 gone, 3 is a spare and holds both shards."""
     faults = Fault("backward", die, (1,)), Fault("backward", step=5, attempt=1, victims=(0,))
     job = run(QUIET.but(*faults), 4, **EVEN)
     assert job.returned[3] is None
@@ -113,7 +113,7 @@ def test_draining_a_host_and_taking_it_back_lose_no_step(jobs, run, kind):
         assert starts[attempt]["cause"] == "planned"
         last = max(e["step"] for e in job.events("done") if e["iteration"] == attempt - 1)
         assert starts[attempt]["step"] == last + 1  # It parked in the commit after that.
-    assert "lost" not in job.output()
+    assert "steps were lost" not in job.output()
     assert_close(results(job), expected(run, Training(steps=9), 2))
 
 

@@ -4,15 +4,17 @@ import random
 
 import attrs
 import torch
-import torch._dynamo  # Once here, not in each rank.
+import torch._dynamo  # This and the like are imported once here, not in each rank.
 import torch.distributed as dist
-import torch.distributed.checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import inprocess._job
+import inprocess.memory._checkpoints
+import inprocess.memory._recorder  # noqa: F401
 from inprocess.rank_assignment import ActiveWorldSizeDivisibleBy, FillGaps, MaxActiveWorldSize
 from tests.harness import throw
 
@@ -75,7 +77,7 @@ class Training:
         optimizer = Adam([{"params": parameters[:2]}, {"params": parameters[2:]}], lr=0.01)
         optimizer.halfway = lambda: self.reach(me, call, "update", step)
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4, 5], 0.8)
-        scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=50 if self.steps > 9 else 2)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_factor=1.01, growth_interval=2)
         sampler, own = Tally(position=0), Tally(total=0.0)
         torch.manual_seed(100 + rank)
         random.seed(rank)
@@ -92,7 +94,10 @@ class Training:
         self.log_start(me, call, memory.step)
         for step in range(memory.step, self.steps):
             self.reach(me, call, "begun", step)
-            loss = model(self.share(sampler.state["position"])).square().mean()
+            if self.is_done(me):
+                break
+            batch = self.share(sampler.state["position"])
+            loss = (model(batch) - batch[:, :1].sin()).square().mean()
             own.state["total"] += random.random() if self.noisy else 1
             optimizer.zero_grad()
             self.reach(me, call, "forward", step)
@@ -126,7 +131,9 @@ class Training:
         if self.kind == "hsdp":
             return fully_shard(model, mesh=mesh)
         if self.kind == "fsdp+tp":
-            parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+            parallelize_module(
+                model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            )
             return fully_shard(model, mesh=mesh["outer"])
         assert self.kind == "halves"  # Two plain models with the same keys, as in a pipeline.
         first.weight.data += rank % 2
@@ -137,6 +144,9 @@ class Training:
         batch = torch.randn(BATCH, 7, generator=generator, dtype=torch.float64)
         together = 2 if self.kind in ("halves", "fsdp+tp") else 1
         return batch[dist.get_rank() // together :: dist.get_world_size() // together]
+
+    def is_done(self, me):
+        return False
 
     def log_start(self, me, call, step):
         cause = call.last_restart and call.last_restart.cause
@@ -185,10 +195,10 @@ def expected(run, training, size):
     return _expected[key]
 
 
-def assert_close(got, wanted):
+def assert_close(got, wanted, tolerance=1e-9):
     assert got
     for index, result in enumerate(got):
         other = wanted[index % len(wanted)]
         assert result["shared"] == other["shared"]
-        torch.testing.assert_close(result["weights"], other["weights"], rtol=0, atol=1e-9)
-        torch.testing.assert_close(result["own"], other["own"], rtol=0, atol=1e-9)
+        torch.testing.assert_close(result["weights"], other["weights"], rtol=0, atol=tolerance)
+        torch.testing.assert_close(result["own"], other["own"], rtol=0, atol=tolerance)
