@@ -1,4 +1,4 @@
-"""Trains a small character-level language model with DDP, and lives through faults.
+"""Trains a small character-level language model with DDP, and loses no step to faults.
 
     inprocess run --nproc 4 examples/char_lm.py            # train
     inprocess run --nproc 4 examples/char_lm.py --faults   # with an exception, a kill and a hang
@@ -9,9 +9,7 @@ The text is the Python language reference that ships with Python, or your own wi
 import argparse
 import os
 import pydoc_data.topics
-import shutil
 import signal
-import tempfile
 import time
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from torch import nn
 
 import inprocess
 
-CONTEXT, GLOBAL_BATCH, SAVE_EVERY = 48, 48, 10
+CONTEXT, GLOBAL_BATCH = 48, 48
 
 
 class CharLM(nn.Module):
@@ -33,6 +31,19 @@ class CharLM(nn.Module):
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         return self.head(self.rnn(self.embed(text))[0])
+
+
+class History:
+    """Anything with these two methods can be remembered."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def state_dict(self) -> dict[str, list[str]]:
+        return {"lines": self.lines}
+
+    def load_state_dict(self, state: dict[str, list[str]]) -> None:
+        self.lines = state["lines"]
 
 
 def my_share(text: torch.Tensor, step: int) -> torch.Tensor:
@@ -50,35 +61,26 @@ def train(call: inprocess.CallWrapper, text: torch.Tensor, args: argparse.Namesp
     model = CharLM()
     with call.disable_hang_protection():  # The first optimizer takes seconds to import.
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    saved = {"step": 0, "attempts": []}
-    if args.checkpoint.exists():
-        saved = torch.load(args.checkpoint)
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-    ddp = nn.parallel.DistributedDataParallel(model)
-    attempts = [*saved["attempts"], describe_attempt(call, saved["step"])]
+    model, history = nn.parallel.DistributedDataParallel(model), History()
+    memory = call.remember(
+        model=model, optimizer=optimizer, history=history, checkpoint_dir=args.checkpoints
+    )
+    history.lines.append(describe_attempt(call, memory.step))
 
-    for step in range(saved["step"], args.steps):
+    for step in range(memory.step, args.steps):
         if args.faults:
             misbehave(call, step, args.steps)
         batch = my_share(text, step)
-        logits = ddp(batch[:, :-1])
+        logits = model(batch[:, :-1])
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         (loss * len(batch) * dist.get_world_size() / GLOBAL_BATCH).backward()
         optimizer.step()
-        call.ping(step=step)
+        memory.commit()
         if dist.get_rank() == 0 and (step % 50 == 0 or step + 1 == args.steps):
-            print(f"step {step:4}  loss {loss.item():.3f}")
-        if dist.get_rank() == 0 and (step + 1) % SAVE_EVERY == 0:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            with call.atomic():  # No restart cuts the write short...
-                torch.save(
-                    {"step": step + 1, "attempts": attempts, **state}, f"{args.checkpoint}.new"
-                )
-                os.replace(f"{args.checkpoint}.new", args.checkpoint)  # ...and no kill tears it.
+            print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
     if dist.get_rank() == 0:
-        print("", *attempts, sep="\n")
+        print("", *history.lines, sep="\n")
 
 
 def describe_attempt(call: inprocess.CallWrapper, step: int) -> str:
@@ -94,10 +96,13 @@ def describe_attempt(call: inprocess.CallWrapper, step: int) -> str:
 def misbehave(call: inprocess.CallWrapper, step: int, steps: int) -> None:
     now = call.iteration, call.state.initial_rank, step
     if now == (0, 1, steps // 4):
+        print(f"step {step:4}  rank 1 raises", flush=True)
         raise RuntimeError("a bad batch")
     if now == (1, 0, steps // 2):
+        print(f"step {step:4}  rank 0 is killed", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     if now == (2, 3, 3 * steps // 4):
+        print(f"step {step:4}  rank 3 hangs", flush=True)
         time.sleep(3600)
 
 
@@ -105,20 +110,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="a text file to learn from")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--checkpoint", type=Path, help="where to save and resume from")
+    parser.add_argument("--checkpoints", type=Path, help="a directory to save to and resume from")
     parser.add_argument("--faults", action="store_true", help="inject three faults")
     args = parser.parse_args()
     reference = "\n".join(pydoc_data.topics.topics.values()).encode()
     text = torch.tensor(list(args.text.read_bytes() if args.text else reference))
     if len(text) <= CONTEXT:
         parser.error(f"the text must be longer than {CONTEXT} bytes")
-    scratch = Path(
-        tempfile.gettempdir(), f"char_lm-{os.getppid()}"
-    )  # One for the launcher's ranks.
-    scratch.mkdir(exist_ok=True)
-    args.checkpoint = args.checkpoint or scratch / "checkpoint.pt"
     train(text, args)
-    shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ class Halt:
                 self.should_stop = True
                 return
             if recorder := self._vault.recorder:
+                if recorder.is_mid_update:  # On all ranks alike; they park in `commit()` instead.
+                    break
                 recorder.flush()
             nccl.synchronize()  # The abort that follows would spoil work still queued.
             self._session.say(m.Parked(target.serial))

@@ -103,17 +103,18 @@ class Checkpoint:
 
 class Directory:
     def __init__(self, path: Folder, peers: Peers) -> None:
-        """All ranks make it together, and so agree on the newest checkpoint."""
-        self.path = path
-        token, newest = os.urandom(4).hex(), None
+        """All ranks make it together."""
+        self.path, token = path, os.urandom(4).hex()
         if peers.rank == 0:
             self._probe(token, make=True)
-            newest = max(self._steps(), default=None)
-        self._token, self.newest = peers.gather((token, newest), tuple[str, int | None])[0]
+        self._token = peers.gather(token, str)[0]
         self._probe(self._token, make=False)
         peers.barrier()
         if peers.rank == 0:
             (path / f".probe-{token}").unlink()
+
+    def newest(self) -> int | None:
+        return max(self._steps(), default=None)
 
     def open(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"step-{step}")
@@ -133,7 +134,6 @@ class Directory:
                 blocks.append(_block(path, entry, frame.weights[path]))
         step, _, parts, size = msgspec.structs.astuple(parcel.generation)
         summary = Summary(VERSION, step, size, parts)
-        self.newest = step
         return Writing(step, lambda: self._write(summary, parcel.rank, blocks))
 
     def _write(self, summary: Summary, rank: int, blocks: list[dcp.Block]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from inprocess._torch import nccl, tensors
-from inprocess.memory._codec import dtype_named
+from inprocess.memory._codec import dtype_named, to_bytes
 from inprocess.memory._records import Entry, Parcel, Path, Share
 
 _ALIGNMENT = 16
@@ -51,8 +51,10 @@ class Frame:
         lines: dict[Share, list[str]] = defaultdict(list)
         for path, weight in self.weights.items():
             word = _WORDS.get(weight.element_size(), torch.int64)
-            total = int(weight.reshape(-1).view(word).sum(dtype=word))
-            lines[self.entries[path].share].append(f"{path} {self.entries[path].shape} {total}")
+            words, entry = weight.reshape(-1).view(word), self.entries[path]
+            # The sum wraps around, and alone would often miss a change of sign or of scale.
+            sums = int(words.sum(dtype=word)), zlib.crc32(to_bytes(words[:256]))
+            lines[entry.share].append(f"{path} {entry.shape} {sums}")
         return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
 
     def copy(self, first: set[Share], spare: Tensor | None) -> "Frame":

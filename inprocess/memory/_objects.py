@@ -75,7 +75,7 @@ class Objects:
         """Raises unless the objects are built as the remembered ones were."""
         entries = parcel.entries or {}
         old, new = (
-            {path[: None if path[0] in self.modules else 1] for path in [*weights, *others]}
+            {path[: 2 if path[0] in self.modules else 1] for path in [*weights, *others]}
             for weights, others in ((entries, parcel.note or {}), fresh)
         )
         gone, added = (sorted(map(dotted, paths)) for paths in (old - new, new - old))

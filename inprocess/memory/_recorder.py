@@ -51,7 +51,7 @@ class Recorder:
         self._options, self._peers = options, seat.peers()
         self._saver = Saver(options, self._peers, vault, call.disable_hang_protection)
         restore = Restore(seat, vault, self._peers, objects, options.parts)
-        self.step, self._parts, self._hosts = restore.run(self._saver.directory)
+        self.step, self._parts, self._hosts = restore.run(self._saver)
         self._snapshot = options.snapshot or not objects.optimizers
         self._courier: Courier | None = None
         self._hooks: list[RemovableHandle] = []
@@ -101,6 +101,10 @@ class Recorder:
             self._record(due=True)
         if step % self._options.checkpoint_every == 0:
             self._saver.save(self._frame, self._theirs, self._objects)
+
+    @property
+    def is_mid_update(self) -> bool:
+        return self._updates > 0
 
     def flush(self) -> None:
         """Gives the keeper the last commit. The other ranks may or may not be doing the same."""

@@ -2,6 +2,8 @@
 
 It has two halves. The *weights* are parameters, optimizers' tensors and DTensors: large, and held
 alike by replicas. The *note* is all the rest: small, copied at each commit, and this rank's own.
+
+Checkpoints hold `Parcel`s, so a change to these records is a new version of their format.
 """
 
 import itertools

@@ -8,6 +8,7 @@ from inprocess.memory import _spares
 from inprocess.memory._objects import Objects, encode, mismatch
 from inprocess.memory._peers import Peers
 from inprocess.memory._records import Parcel, Path
+from inprocess.memory._saver import Saver
 from inprocess.memory._search import Find, Quality, Search, Wants, inventory
 from inprocess.memory._seat import Seat
 from inprocess.memory._targets import Target, targets
@@ -36,9 +37,9 @@ class Restore:
         self._parts, self._fresh = parts, objects.leaves()
         self._wants = Wants(objects, encode(self._fresh.others))
 
-    def run(self, directory: "Directory | None") -> Start:
-        search = self._search()
-        saved = directory.newest if directory else None
+    def run(self, saver: Saver) -> Start:
+        search, directory = self._search(), saver.directory
+        saved = saver.newest(patient=not search.best)
         step = search.best.catalogue.generation.step if search.best else None
         if search.best:  # Even if it is not used, since spares that were called in are waiting.
             self._from_memory(search, search.best)

@@ -1,6 +1,5 @@
-"""When one attempt writes a checkpoint."""
+"""One attempt's use of the checkpoint directory, if there is one."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -26,19 +25,32 @@ class Saver:
         excused: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.directory: Directory | None = None
-        self._vault, self._excused = vault, excused
+        self._peers, self._vault, self._excused = peers, vault, excused
+        self._saved = 0
         if options.checkpoint_dir is not None:
             from inprocess.memory import _checkpoints  # Torch's package takes a second to import.
 
             self.directory = _checkpoints.Directory(Path(options.checkpoint_dir).absolute(), peers)
 
+    def newest(self, patient: bool) -> int | None:
+        """All ranks call it, and get one answer. `patient` waits for a checkpoint under way."""
+        if not self.directory:
+            return None
+        if patient:
+            self._wait()
+            self._peers.barrier()
+        seen = self.directory.newest() if self._peers.rank == 0 else None
+        step = self._peers.gather(seen, int | None)[0]
+        self._saved = step or 0
+        return step
+
     def save(self, frame: Frame, theirs: set[Share], objects: Objects) -> None:
         if self.directory and self._wait():
             self._vault.writing = self.directory.save(frame, theirs, set(objects.modules))
+            self._saved = frame.parcel.generation.step
 
     def finish(self, frame: Frame | None, theirs: set[Share], objects: Objects) -> None:
-        newest = (self.directory.newest or 0) if self.directory else math.inf
-        if frame and frame.parcel.generation.step > newest and frame.is_intact():
+        if frame and frame.parcel.generation.step > self._saved and frame.is_intact():
             self.save(frame, theirs, objects)
         self._wait()
 

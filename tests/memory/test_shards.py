@@ -71,7 +71,7 @@ def test_two_dimensional_meshes(run, kind, size):
 
 @attrs.frozen
 class Waiting(Training):
-    """Each of the first `planned` attempts waits in its third step until a safe point is asked for."""
+    """The first `planned` attempts wait in their third step until a safe point is chosen."""
 
     planned: int = 0
 
@@ -85,6 +85,8 @@ class Waiting(Training):
         if (point, [step]) == ("begun", me.kept) and call.iteration < self.planned:
             me.log("waiting", iteration=call.iteration)
             until(lambda: call._tally.target and call._tally.target.action)
+        if point == "updated":
+            call.safe_point()  # No step is whole here, so the job must pass it by.
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

@@ -1,0 +1,208 @@
+"""What `remember` costs in each mode, and a restore beside `dcp.load` of the same state."""
+
+import argparse
+import gc
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import inprocess.memory._recorder  # noqa: F401
+from inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
+from tests.harness import Jobs, die, throw
+
+WIDTH, RANKS = 768, 2
+MODES = [
+    ("ddp", {}),
+    ("ddp", {"snapshot": True}),
+    ("fsdp", {}),
+    ("fsdp", {"every": 10}),
+]
+
+
+def build(kind, layers):
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    if kind == "fsdp":
+        for module in [*model, model]:
+            fully_shard(module)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+
+def backward(model, rows):
+    model.zero_grad()
+    model(torch.randn(rows, WIDTH)).square().mean().backward()
+
+
+def weight_bytes(layers):
+    return 4 * layers * WIDTH * (WIDTH + 1)
+
+
+def run(train, ranks=RANKS, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = Jobs(folder)
+        job = jobs.wrap(train, ranks, hooks=lambda _: gc.freeze() or {}, **options).wait(limit=900)
+        assert job.returned.get(0), job.output()
+        return job.returned
+
+
+def overhead(kind, options, layers, steps):
+    """The time in the hook on `optimizer.step()` and in `commit()`, against the rest of a step.
+
+    The ranks are lined up before each, or waiting for the slower one would be counted here and
+    not in the next collective, where it is spent without `remember`.
+    """
+
+    def train(me, call):
+        model, optimizer = build(kind, layers)
+        marks = []
+        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
+        memory = call.remember(model=model, optimizer=optimizer, **options)
+        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
+        own, whole = [], []
+        for _ in range(10 + steps):
+            began = time.perf_counter()
+            backward(model, 128)
+            dist.barrier()
+            optimizer.step()
+            dist.barrier()
+            updated = time.perf_counter()
+            memory.commit()
+            ended = time.perf_counter()
+            own.append(marks[-1] - marks[-2] + ended - updated)
+            whole.append(ended - began)
+        every = options.get("every", 1)
+        own, whole = (
+            statistics.median(
+                sum(times[i : i + every]) / every for i in range(10, len(times), every)
+            )
+            for times in (own, whole)
+        )
+        return whole - own, own
+
+    return run(train)[0]
+
+
+def peaks(kind, options, layers):
+    """Of a survivor, in bytes above the idle process: while training, and while rebuilding."""
+
+    def peak():
+        status = Path("/proc/self/status").read_text()
+        Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+    def train(me, call):
+        if not call.iteration:
+            me.kept.append(psutil.Process().memory_info().rss)
+        model, optimizer = build(kind, layers)
+        memory = options is not None and call.remember(model=model, optimizer=optimizer, **options)
+        rebuilding = peak()
+        if call.iteration:
+            return me.kept[1] - me.kept[0], rebuilding - me.kept[0]
+        for _ in range(2 * (options or {}).get("every", 1) + 2):
+            backward(model, 8)
+            optimizer.step()
+            memory and memory.commit()
+        me.kept.append(peak())
+        dist.barrier()
+        me.rank and throw()
+        return dist.barrier()
+
+    return run(train)[0]
+
+
+def restore(kind, layers):
+    """Seconds on the slowest rank: `remember` after an exception and onto a spare; `dcp.load`."""
+
+    def timed(function):
+        dist.barrier()
+        began = time.perf_counter()
+        result = function()
+        dist.all_reduce(took := torch.tensor(time.perf_counter() - began), dist.ReduceOp.MAX)
+        return result, took.item()
+
+    def load():
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+
+    def train(me, call):
+        nonlocal model, optimizer
+        model, optimizer = build(kind, layers)
+        try:
+            if call.iteration > 4:
+                me.kept.append(timed(load)[1])
+            else:
+                memory, took = timed(lambda: call.remember(model=model, optimizer=optimizer))
+                me.kept.append(took)
+                backward(model, 8)
+                optimizer.step()
+                memory.commit()
+            if call.iteration == 0:
+                state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+                dcp.save(state, checkpoint_id=folder)
+            if call.iteration == 6:
+                return min(me.kept[1:3]), min(me.kept[3:5]), min(me.kept[5:])
+            dist.barrier()
+            dist.get_rank() and (die if call.iteration in (2, 3) else throw)()
+            return dist.barrier()
+        finally:
+            model = optimizer = None
+
+    model = optimizer = None
+    with tempfile.TemporaryDirectory() as folder:
+        policy = [FillGaps(), MaxActiveWorldSize(RANKS)]
+        return run(train, RANKS + 2, rank_assignment=policy, max_no_progress_cycles=0)[0]
+
+
+def describe(kind, options):
+    keywords = "".join(f", `{name}={value}`" for name, value in (options or {}).items())
+    return (
+        {"ddp": "DDP", "fsdp": "FSDP2"}[kind] + (", no `remember`" * (options is None)) + keywords
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=8, help="of the smaller model")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("tables", nargs="*", default=["time", "memory", "restore"])
+    args = parser.parse_args()
+    sizes = args.layers, 10 * args.layers
+    titles = [f"{weight_bytes(layers) / 2**20:.0f} MiB of weights" for layers in sizes]
+    print(f"{RANKS} ranks on {os.cpu_count()} cores, torch {torch.__version__}, AdamW")
+    if "time" in args.tables:
+        print(f"\n| {titles[0]} | Step | Added | Ratio |\n|---|---|---|---|")
+        for kind, options in MODES:
+            step, added = overhead(kind, options, args.layers, args.steps)
+            figures = f"{step * 1e3:.0f} ms | {added * 1e3:.1f} ms | {added / step:.1%}"
+            print(f"| {describe(kind, options)} | {figures} |", flush=True)
+    if "memory" in args.tables:
+        print(f"\n| Peak, training / rebuilding | {' | '.join(titles)} |\n|---|---|---|")
+        for kind, options in [("ddp", None), *MODES[:2], ("fsdp", None), *MODES[2:]]:
+            pairs = (peaks(kind, options, layers) for layers in sizes)
+            cells = (" / ".join(f"{size / 2**20:.0f}" for size in pair) for pair in pairs)
+            print(f"| {describe(kind, options)} | {' MiB | '.join(cells)} MiB |", flush=True)
+    if "restore" in args.tables:
+        print("\n| Restore | After an exception | Onto a spare | `dcp.load` |\n|---|---|---|---|")
+        for kind in "ddp", "fsdp":
+            for layers, title in zip(sizes, titles, strict=True):
+                cells = " | ".join(f"{took * 1e3:.0f} ms" for took in restore(kind, layers))
+                print(f"| {describe(kind, {})}, {title} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
