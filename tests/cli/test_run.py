@@ -141,6 +141,8 @@ def test_demo_learns_through_three_faults(launch):
     assert re.findall(r"restart in .*\) (\w+)", output) == ["raised", "died", "hung"]
     first, *_, last = [pids.split(", ") for pids in re.findall(r"in pids \[(.*)\]", output)]
     assert last == first[1:]
+    assert re.findall(r"step +(\d+)  rank", output) == ["20", "40", "60"]
+    assert re.findall(r"from step (\d+)", output) == ["0", "20", "40", "60"]
 
 
 def test_serving_example_answers_every_request_and_loads_each_shard_once(launch):
