@@ -2,12 +2,14 @@
 
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Split(NamedTuple):
@@ -34,8 +36,14 @@ class Sharding(NamedTuple):
     ranks: list[int]
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Each grows when its tensor is changed in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def addresses(tensors: Iterable[Any]) -> list[int]:
+    """Raises `RuntimeError` for a sparse tensor."""
+    return [(t if type(t) in PLAIN else t._local_tensor).data_ptr() for t in tensors]
 
 
 def storage_users(tensor: Tensor) -> int:
@@ -55,14 +63,20 @@ def local(tensor: Any) -> Tensor:
     return inner.detach()
 
 
-def spec(tensor: Any) -> object:
-    """Hashable, and equal for tensors of one shape that are sharded alike."""
-    return tensor._spec
+class Shardings:
+    """Reading a mesh is slow. A global cache would keep the attempt's groups alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, object], Sharding] = {}
+
+    def of(self, tensor: Any) -> Sharding:
+        """Raises `TypeError` unless each rank's part is one block of the whole."""
+        if (key := (tensor.device_mesh, tensor.placements)) not in self._known:
+            self._known[key] = _sharding(*key)
+        return self._known[key]
 
 
-def sharding(tensor: Any) -> Sharding:
-    """Raises `TypeError` unless each rank's part is one block of the whole."""
-    mesh, placements = tensor.device_mesh, tensor.placements
+def _sharding(mesh: Any, placements: Any) -> Sharding:
     if (here := mesh.get_coordinate()) is None:
         raise TypeError("is a DTensor on a mesh that this rank is not in")
     if any(placement.is_partial() for placement in placements):

@@ -12,7 +12,9 @@ from typing import Any
 import msgspec
 import torch
 
-_PLAIN = frozenset({type(None), bool, float, str, bytes})
+from inprocess._torch.tensors import PLAIN
+
+_SCALARS = frozenset({type(None), bool, float, str, bytes})
 _SEQUENCES = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size, collections.deque)
 }
@@ -51,7 +53,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def check_dense(tensor: torch.Tensor) -> None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN:
         raise TypeError(f"holds a {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
         raise TypeError("holds a sparse, quantized or meta tensor")
@@ -59,7 +61,7 @@ def check_dense(tensor: torch.Tensor) -> None:
 
 def _tag(value: Any, device: str | None = None) -> Any:
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in _SCALARS:
         return value
     if kind is int:
         return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]

@@ -33,6 +33,7 @@ class _Letter(Record, frozen=True):
     paths: list[Path]
     keep: list[int]
     """The steps of the sender's earlier frames that may still be needed."""
+    receipt: bool
 
 
 def keepers(hosts: Sequence[str]) -> list[int]:
@@ -58,21 +59,22 @@ class Courier:
             vault.listeners.append(thread)
             thread.start()
 
-    def send(self, frame: Frame, shares: set[Share], keep: list[int]) -> None:
+    def send(self, frame: Frame, shares: set[Share], keep: list[int], receipt: bool = True) -> None:
         """Does not wait. `frame` must be a copy that begins with `shares`, if there are any."""
         paths = [path for path in frame.weights if shares and frame.entries[path].share in shares]
         parcel = frame.parcel if paths else msgspec.structs.replace(frame.parcel, entries=None)
-        body = msgspec.msgpack.encode(_Letter(parcel, paths, keep))
+        body = msgspec.msgpack.encode(_Letter(parcel, paths, keep, receipt))
         data = from_bytes((len(body).to_bytes(8) + body).ljust(_HEAD))
         pieces = [data[:_HEAD], data[_HEAD:]]
         if paths and frame.buffer is not None:
             pieces.append(frame.buffer[: room(frame.entries[path] for path in paths)])
         group, keeper = self._group, self._keeper
         self._under_way += [group.send([piece], keeper, _FRAMES) for piece in pieces if len(piece)]
-        self._under_way.append(group.recv([_empty(1)], keeper, _RECEIPTS))
+        if receipt:
+            self._under_way.append(group.recv([_empty(1)], keeper, _RECEIPTS))
 
     def settle(self) -> None:
-        """Waits until the keeper holds all that was sent."""
+        """Waits until the keeper holds all that was sent, up to the last with a receipt."""
         while self._under_way:
             self._under_way.pop(0).wait()
 
@@ -95,7 +97,8 @@ def _keep(group: Any, ward: int, vault: "Vault") -> None:
             if frame.buffer is not None:
                 receive(frame.buffer)
             vault.put(frame)
-            group.send([_empty(1).zero_()], ward, _RECEIPTS).wait(_FOR_EVER)
+            if letter.receipt:
+                group.send([_empty(1).zero_()], ward, _RECEIPTS).wait(_FOR_EVER)
     except Exception as error:
         if not errors.is_broken_wait(error):
             logging.getLogger("inprocess").exception("inprocess: cannot keep rank %d's copy.", ward)

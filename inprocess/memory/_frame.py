@@ -23,8 +23,9 @@ class Frame:
     weights: dict[Path, Tensor] = attrs.Factory(dict)
     buffer: Tensor | None = None
     """The host memory that `weights` lie in. With none, they are the model's own."""
-    watched: list[tuple[Tensor, int]] = attrs.Factory(list)
-    """The model's tensors and their versions, for as long as `weights` are the model's own."""
+    watched: list[Tensor] = attrs.Factory(list)
+    """The model's tensors, until the attempt ends."""
+    versions: list[int] = attrs.Factory(list)
     checksums: dict[Share, int] | None = None
 
     @property
@@ -42,7 +43,7 @@ class Frame:
     def is_intact(self) -> bool:
         if len(self.weights) < len(self.entries):
             return False
-        if all(tensors.version(tensor) == version for tensor, version in self.watched):
+        if not self.watched or tensors.versions(self.watched) == self.versions:
             return True
         # DDP's constructor writes every weight, but with the values that they had.
         return self.checksums is not None and self.checksums == self.sum_up()

@@ -1,7 +1,7 @@
 """Takes the state out of the user's objects, and puts it back."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from inprocess.memory._records import Entry, Family, Generation, Note, Parcel, P
 
 GLOBAL_GENERATORS = "(random)"
 _BRANCHES = (dict, collections.OrderedDict)
+_KEYS = frozenset({str, int})
 
 
 class Leaves(NamedTuple):
@@ -29,38 +30,37 @@ class Objects:
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
         self.generators = set(self._of_type(_generators.Generator))
         self.optimizers: dict[Any, Any] = self._of_type(torch.optim.Optimizer)
-        self._rank = rank
-        self._entries: dict[object, Entry] = {}
+        self.shardings, self._rank = tensors.Shardings(), rank
+        self._places: object = None
+        self._listed: dict[Path, Entry] = {}
+        self._blocks: dict[Path, Tensor] = {}
 
-    def leaves(self) -> Leaves:
+    def leaves(self, skip: Collection[object] = ()) -> Leaves:
         found = Leaves({}, {})
         for name, thing in self._all.items():
+            if name in skip:
+                continue
             if name in self.modules:
-                _sort((name,), thing.state_dict(keep_vars=True), torch.nn.Parameter, found)
+                _sort((name,), thing.state_dict(keep_vars=True), {torch.nn.Parameter}, found)
             else:
-                large = Tensor if name in self.optimizers else ()
+                large = tensors.PLAIN if name in self.optimizers else ()
                 _sort((name,), thing.state_dict(), large, found)
         return found
 
     def capture(self, generation: Generation) -> Frame:
-        """The weights are not copied."""
+        """The weights are not copied, and are described anew only if they are other tensors."""
         weights, others = self.leaves()
-        entries = {path: self.entry(path, t, generation.parts) for path, t in weights.items()}
-        return Frame(
-            Parcel(generation, self._rank, encode(others), entries=entries),
-            {path: tensors.local(weight) for path, weight in weights.items()},
-            watched=[(weight, tensors.version(weight)) for weight in weights.values()],
-        )
-
-    def entry(self, path: Path, weight: Tensor, parts: int) -> Entry:
-        plain = type(weight) in (Tensor, torch.nn.Parameter) or not tensors.is_distributed(weight)
-        kind = (type(weight), weight.layout, weight.shape) if plain else tensors.spec(weight)
-        if (entry := self._entries.get(key := (kind, weight.dtype, parts))) is None:
-            try:
-                entry = self._entries[key] = self._describe(weight, parts)
-            except TypeError as error:
-                raise _refusal(path, error) from None
-        return entry
+        watched, parts = list(weights.values()), generation.parts
+        try:
+            places = list(weights), tensors.addresses(watched), parts
+        except RuntimeError:  # `_entry` will name the key.
+            places = None
+        if not places or places != self._places:
+            self._listed = {path: self._entry(path, t, parts) for path, t in weights.items()}
+            self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
+            self._places = places
+        parcel = Parcel(generation, self._rank, encode(others), entries=self._listed)
+        return Frame(parcel, dict(self._blocks), None, watched, tensors.versions(watched))
 
     def template(self, path: Path, fresh: Leaves) -> Tensor | None:
         """The tensor that tells how the weight at `path` is laid out now."""
@@ -105,12 +105,18 @@ class Objects:
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {name: thing for name, thing in self._all.items() if isinstance(thing, kind)}
 
+    def _entry(self, path: Path, weight: Tensor, parts: int) -> Entry:
+        try:
+            return self._describe(weight, parts)
+        except TypeError as error:
+            raise _refusal(path, error) from None
+
     def _describe(self, weight: Tensor, parts: int) -> Entry:
         _codec.check_dense(tensors.local(weight))
         shape, dtype = tuple(weight.shape), _codec.dtype_name(weight.dtype)
         if not tensors.is_distributed(weight):
             return Entry(shape, dtype, Share(Family(self._rank % parts)))
-        splits, coordinates, dims, ranks = tensors.sharding(weight)
+        splits, coordinates, dims, ranks = self.shardings.of(weight)
         share = Share(Family(min(rank % parts for rank in ranks), splits), coordinates)
         if share.box(shape).size != tensors.local(weight).shape:
             raise TypeError("is a DTensor whose shards are not of the sizes that torch gives them")
@@ -155,19 +161,20 @@ def _stateful(name: str, thing: Any) -> Any:
     )
 
 
-def _sort(path: Path, value: Any, large: Any, found: Leaves) -> None:
-    """Tensors of the type `large` are weights."""
-    if isinstance(value, Tensor):
-        weight = isinstance(value, large) or tensors.is_distributed(value)
-        (found.weights if weight else found.others)[path] = value
-    elif type(value) in _BRANCHES and value and {*map(type, value)} <= {str, int}:
+def _sort(path: Path, value: Any, large: Collection[type], found: Leaves) -> None:
+    """Tensors of the types in `large` are weights."""
+    kind = type(value)
+    if kind in _BRANCHES and value and _KEYS.issuperset(map(type, value)):
         for key, item in value.items():
-            _sort((*path, key), item, large, found)
-    elif type(value) is list and value and tensors.is_distributed(value[0]):
+            if type(item) in large:
+                found.weights[*path, key] = item
+            else:
+                _sort((*path, key), item, large, found)
+    elif kind is list and value and tensors.is_distributed(value[0]):
         for index, item in enumerate(value):
             _sort((*path, None, index), item, large, found)
     else:
-        found.others[path] = value
+        (found.weights if tensors.is_distributed(value) else found.others)[path] = value
 
 
 def _nest(leaves: dict[Path, Any]) -> Any:

@@ -56,8 +56,6 @@ class Recorder:
         self._courier: Courier | None = None
         self._hooks: list[RemovableHandle] = []
         self._prelude: Prelude | None = None
-        self._volatile: set[Path] = set()
-        """What in the note has ever changed between the start of an update and its commit."""
         self._lonely: set[Share] = set()
         self._theirs: set[Share] = set()
         """The shares that a lower rank holds too."""
@@ -68,6 +66,9 @@ class Recorder:
         """Whether the ranks that should be replicas of each other are."""
         self._warned = False
         self._frame = self._capture(self.step)
+        note = self._frame.parcel.note or {}
+        self._volatile: set[Path] = {path for path in note if path[0] in objects.optimizers}
+        """What in the note has ever changed between the start of an update and its commit."""
 
     def start(self) -> None:
         """Makes this attempt's first copies, and only then drops the last attempt's."""
@@ -111,9 +112,11 @@ class Recorder:
         if not self._courier:
             return
         self._courier.settle()
-        if self._sent != self.step and self._alike and self._frame.is_intact():
+        if self._is_guarding():
+            self._record(due=True)
+        elif self._sent != self.step and self._alike and self._frame.is_intact():
             self._send(self._copy())
-            self._courier.settle()
+        self._courier.settle()
 
     def finish(self) -> None:
         self._vault.window.updating = False
@@ -164,7 +167,10 @@ class Recorder:
     def _send_prelude(self) -> Prelude:
         last = self._frame.parcel.note or {}
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
-        prelude = Prelude(encode(self._objects.leaves().others), earlier)
+        # Walking these would cost most, and they hold nothing that a replica does not.
+        objects = self._objects
+        skip = objects.optimizers.keys() | (objects.modules.keys() - {path[0] for path in last})
+        prelude = Prelude(encode(objects.leaves(skip).others), earlier)
         frame = Frame(Parcel(self._generation(self.step + 1), self._peers.rank, prelude=prelude))
         self._vault.put(frame)
         if self._courier:
@@ -197,13 +203,13 @@ class Recorder:
         return frame
 
     def _record(self, due: bool) -> None:
-        """`due` means that all ranks send a copy, having met since they last did."""
+        """`due` asks for a receipt or, in a job that copies, for the copy that all ranks send."""
         if not self._alike or not self._seat.restarts:
             return
         if not self._is_copying():
             self._vault.put(self._frame)
             self._vault.prune(self._frame.parcel, self._needed())
-            self._send(Frame(replace(self._frame.parcel, prelude=None)))
+            self._send(Frame(replace(self._frame.parcel, prelude=None)), receipt=due)
         elif due:
             self._shipped = [*self._shipped[-1:], self.step]
             self._send(self._copy())
@@ -220,9 +226,9 @@ class Recorder:
         self._vault.put(copy := self._frame.copy(self._lonely, spare))
         return copy
 
-    def _send(self, frame: Frame) -> None:
+    def _send(self, frame: Frame, receipt: bool = True) -> None:
         if self._courier:
-            self._courier.send(frame, self._lonely, self._needed())
+            self._courier.send(frame, self._lonely, self._needed(), receipt)
             self._sent = self.step
 
     def _needed(self) -> list[int]:

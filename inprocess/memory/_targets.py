@@ -52,7 +52,7 @@ def targets(objects: Objects, entries: dict[Path, Entry], fresh: Leaves) -> dict
         alike &= bool(entry.shape) or entry.dims is not None or path in fresh.weights
         target = Target(entry, tensors.box(entry.shape, (), ()), like, alike)
         if tensors.is_distributed(sample := target.wrap(torch.empty(0))):
-            splits, coordinates, *_ = tensors.sharding(sample)
+            splits, coordinates, *_ = objects.shardings.of(sample)
             target = target._replace(box=tensors.box(entry.shape, splits, coordinates))
         found[path] = target
     return found

@@ -1,6 +1,7 @@
 """What `remember` costs in each mode, and a restore beside `dcp.load` of the same state."""
 
 import argparse
+import contextlib
 import gc
 import os
 import statistics
@@ -54,7 +55,13 @@ def weight_bytes(layers):
 def run(train, ranks=RANKS, **options):
     with tempfile.TemporaryDirectory() as folder:
         jobs = Jobs(folder)
-        job = jobs.wrap(train, ranks, hooks=lambda _: gc.freeze() or {}, **options).wait(limit=900)
+        try:
+            job = jobs.wrap(train, ranks, hooks=lambda _: gc.freeze() or {}, **options).wait(
+                limit=200
+            )
+        finally:
+            with contextlib.redirect_stdout(None):
+                jobs.close()
         assert job.returned.get(0), job.output()
         return job.returned
 
@@ -155,7 +162,7 @@ def restore(kind, layers):
                 state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
                 dcp.save(state, checkpoint_id=folder)
             if call.iteration == 6:
-                return min(me.kept[1:3]), min(me.kept[3:5]), min(me.kept[5:])
+                return me.kept
             dist.barrier()
             dist.get_rank() and (die if call.iteration in (2, 3) else throw)()
             return dist.barrier()
@@ -165,7 +172,8 @@ def restore(kind, layers):
     model = optimizer = None
     with tempfile.TemporaryDirectory() as folder:
         policy = [FillGaps(), MaxActiveWorldSize(RANKS)]
-        return run(train, RANKS + 2, rank_assignment=policy, max_no_progress_cycles=0)[0]
+        times = run(train, RANKS + 2, rank_assignment=policy)[0]
+    return min(times[1:3]), min(times[3:5]), min(times[5:])
 
 
 def describe(kind, options):
