@@ -50,6 +50,11 @@ class Catalogue:
         shares = (share for family in families for share in family.shares())
         return len(lists) == parts and all(share in self._shares for share in shares)
 
+    def places(self) -> set[tuple[int, object]]:
+        """Which process holds which share, and which rank's note."""
+        notes = {(process, h.rank) for process, h in self._sources if h.committed}
+        return {(process, share) for process, h in self._sources for share in h.shares} | notes
+
     def share(self, share: Share, rank: int) -> Source:
         return _nearest(self._shares[share], rank)
 

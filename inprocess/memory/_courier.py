@@ -91,9 +91,10 @@ def _keep(group: Any, ward: int, vault: "Vault") -> None:
             end = 8 + int.from_bytes(head[:8])
             data = head + to_bytes(receive(_empty(end - _HEAD))) if end > _HEAD else head
             letter = msgspec.msgpack.decode(data[8:end], type=_Letter)
-            frame, spare = Frame(letter.parcel), vault.prune(letter.parcel, letter.keep)
+            vault.prune(letter.parcel, letter.keep)
+            frame = Frame(letter.parcel)
             if letter.paths:
-                frame = lay_out(letter.parcel, letter.paths, spare)
+                frame = lay_out(letter.parcel, letter.paths, vault.pool)
             if frame.buffer is not None:
                 receive(frame.buffer)
             vault.put(frame)

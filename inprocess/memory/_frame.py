@@ -27,6 +27,7 @@ class Frame:
     """The model's tensors, until the attempt ends."""
     versions: list[int] = attrs.Factory(list)
     checksums: dict[Share, int] | None = None
+    pinned: bool = False
 
     @property
     def entries(self) -> dict[Path, Entry]:
@@ -58,28 +59,47 @@ class Frame:
             lines[entry.share].append(f"{path} {entry.shape} {sums}")
         return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
 
-    def copy(self, first: set[Share], spare: Tensor | None) -> "Frame":
-        """In one buffer, which begins with the shares in `first`. `spare` is used if it fits."""
+    def copy(self, first: set[Share], pool: "Pool") -> "Frame":
+        """In one buffer, which begins with the shares in `first`."""
         paths = sorted(self.weights, key=lambda path: self.entries[path].share not in first)
         pinned = any(weight.is_cuda for weight in self.weights.values())
-        frame = lay_out(self.parcel, paths, spare, pinned)
+        frame = lay_out(self.parcel, paths, pool, pinned)
         for path, weight in frame.weights.items():
             weight.copy_(self.weights[path], non_blocking=pinned)
         nccl.synchronize()
         return frame
 
 
-def lay_out(parcel: Parcel, paths: list[Path], spare: Tensor | None, pinned: bool = False) -> Frame:
+class Pool:
+    """The buffers of dropped frames. Fresh memory takes several times as long to fill."""
+
+    def __init__(self) -> None:
+        self._free: dict[tuple[int, bool], list[Tensor]] = {}
+
+    def give(self, frame: Frame | None) -> None:
+        if frame and frame.buffer is not None:
+            self._free.setdefault((len(frame.buffer), frame.pinned), []).append(frame.buffer)
+
+    def take(self, size: int, pinned: bool) -> Tensor:
+        try:
+            return self._free[size, pinned].pop()
+        except LookupError:
+            self.clear()
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+    def clear(self) -> None:
+        self._free = {}
+
+
+def lay_out(parcel: Parcel, paths: list[Path], pool: Pool, pinned: bool = False) -> Frame:
     """A frame with room for the weights at `paths`."""
     entries = parcel.entries or {}
-    size, start = room(entries[path] for path in paths), 0
-    if spare is None or len(spare) != size:
-        spare = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    frame = Frame(parcel, buffer=spare)
+    buffer, start = pool.take(room(entries[path] for path in paths), pinned), 0
+    frame = Frame(parcel, buffer=buffer, pinned=pinned)
     for path in paths:
         entry = entries[path]
         shape, length = entry.share.box(entry.shape).size, room([entry])
-        flat = spare[start : start + length].view(dtype_named(entry.dtype))
+        flat = buffer[start : start + length].view(dtype_named(entry.dtype))
         frame.weights[path] = flat[: math.prod(shape)].view(shape)
         start += length
     return frame

@@ -222,8 +222,8 @@ class Recorder:
             self._vault.put(self._frame)
 
     def _copy(self) -> Frame:
-        spare = self._vault.prune(self._frame.parcel, set(self._needed()) - {self.step})
-        self._vault.put(copy := self._frame.copy(self._lonely, spare))
+        self._vault.prune(self._frame.parcel, set(self._needed()) - {self.step})
+        self._vault.put(copy := self._frame.copy(self._lonely, self._vault.pool))
         return copy
 
     def _send(self, frame: Frame, receipt: bool = True) -> None:

@@ -71,10 +71,11 @@ class Restore:
 
     def _from_memory(self, search: Search, find: Find) -> None:
         assert find.parcel and find.parcel.note
-        examined = {other.catalogue.generation for other in search.finds}
-        oldest, chosen = min(examined), find.catalogue.generation
-        # Until this attempt's copies are made, the next fault may need an older step.
-        self._vault.keep_only(lambda generation: generation == chosen or generation < oldest)
+        # Until this attempt's copies are made, the next fault may need a step that lies elsewhere.
+        chosen, places = find.catalogue.generation, find.catalogue.places()
+        older = [c for c in search.catalogues if c.generation < chosen and c.places() - places]
+        kept = {chosen, *(catalogue.generation for catalogue in older)}
+        self._vault.keep_only(kept.__contains__, reuse=True)
         wanted = self._targets(find.parcel)
         transfer = Transfer(search.peers, self._vault, find.catalogue)
         blocks = transfer.run(wanted, self._objects.modules)

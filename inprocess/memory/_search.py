@@ -51,7 +51,8 @@ class Search:
         self.peers, self._vault, self._wants = peers, vault, wants
         self.inventories = peers.gather(mine, Inventory)
         self.finds: list[Find] = []
-        for catalogue in catalogues(self.inventories):
+        self.catalogues = catalogues(self.inventories)
+        for catalogue in self.catalogues:
             self.finds.append(self._examine(catalogue))
             if self.finds[-1].quality is Quality.EXACT:
                 break

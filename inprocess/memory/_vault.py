@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from inprocess._torch import tensors
-from inprocess.memory._frame import Frame
+from inprocess.memory._frame import Frame, Pool
 from inprocess.memory._records import Generation, Parcel
 from inprocess.memory._window import Window
 
@@ -26,7 +26,7 @@ class Vault:
         self.updated = False
         self.recorder: Recorder | None = None
         self.writing: Writing | None = None
-        self.window = Window()
+        self.window, self.pool = Window(), Pool()
         self.listeners: list[threading.Thread] = []
         self._frames: dict[tuple[Generation, int], Frame] = {}
 
@@ -42,21 +42,19 @@ class Vault:
     def add(self, frame: Frame) -> None:
         self._frames.setdefault((frame.parcel.generation, frame.parcel.rank), frame)
 
-    def keep_only(self, wanted: Callable[[Generation], bool]) -> None:
+    def keep_only(self, wanted: Callable[[Generation], bool], reuse: bool = False) -> None:
+        self.pool.clear()
         for key in list(self._frames):
             if not wanted(key[0]):
-                self._frames.pop(key, None)
+                frame = self._frames.pop(key, None)
+                self.pool.give(frame if reuse else None)
 
-    def prune(self, successor: Parcel, keep: Collection[int]) -> Tensor | None:
-        """Drops that rank's frames of that attempt but for `keep`, and returns a buffer freed."""
-        freed, attempt = None, successor.generation.attempt
+    def prune(self, successor: Parcel, keep: Collection[int]) -> None:
+        """Drops that rank's frames of that attempt, but for the steps in `keep`."""
+        owner = successor.generation.attempt, successor.rank
         for generation, rank in list(self._frames):
-            if (generation.attempt, rank) == (attempt, successor.rank) and (
-                generation.step not in keep
-            ):
-                buffer = self._frames.pop((generation, rank)).buffer
-                freed = freed if buffer is None else buffer
-        return freed
+            if (generation.attempt, rank) == owner and generation.step not in keep:
+                self.pool.give(self._frames.pop((generation, rank), None))
 
     def kept_bytes(self) -> int:
         """How much of the GPU's memory it holds."""
@@ -99,7 +97,7 @@ class Vault:
 
     def close(self) -> None:
         """The wrapped call is ending."""
-        self._frames.clear()
+        self.keep_only(lambda _: False)
         if self.writing:
             self.writing.wait()
 
