@@ -150,5 +150,8 @@ def _cause(search: Search) -> str:
 def _epitaph(search: Search, directory: "Directory | None") -> str:
     furthest = _furthest(search)
     when = "After a restart" if furthest is None else f"After step {furthest}"
-    fallback = f"{directory.path} holds no checkpoint yet" if directory else "Pass checkpoint_dir="
-    return f"{when}, {_cause(search)}. {fallback} to fall back on, or pass snapshot=True."
+    fallback = f"{directory.path} holds none yet" if directory else "pass checkpoint_dir="
+    return (
+        f"{when}, {_cause(search)}. There is no checkpoint to fall back on: {fallback}. "
+        "Against faults in the update itself, pass snapshot=True."
+    )
