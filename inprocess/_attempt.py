@@ -159,6 +159,10 @@ class Attempt:
     def limits_changed(self) -> None:
         self._cover.refresh()
 
+    def first_ping(self) -> None:
+        if os.getpid() == self._rank.guard.pid:
+            self._rank.reporter.first_ping(self.scope.pulse.step)
+
     synchronize = staticmethod(nccl.synchronize)
 
     # What `Scope` needs, on the abort thread.

@@ -96,6 +96,9 @@ class PlainAttempt:
     def limits_changed(self) -> None:
         """There is no watchdog."""
 
+    def first_ping(self) -> None:
+        """There is no journal."""
+
     def excuse(self, change: int) -> None:
         """There is no watchdog."""
 

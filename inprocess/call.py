@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from threading import get_ident
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 from inprocess._membership.safe_points import Tally
@@ -48,6 +49,7 @@ class _Attempt(Protocol):
     def vault(self) -> "Vault": ...
     def seat(self) -> "Seat": ...
     def limits_changed(self) -> None: ...
+    def first_ping(self) -> None: ...
     def store(self) -> "Store": ...
     def group(self, ranks: Iterable[int], backend: str | None) -> "ProcessGroup | None": ...
     def excuse(self, change: int) -> None: ...
@@ -67,6 +69,7 @@ class CallWrapper:
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
         self._fresh_until = 0.0
         self._layout: Layout | None = None
+        self._atomic = _Atomic(attempt)
 
     @property
     def iteration(self) -> int:
@@ -89,11 +92,21 @@ class CallWrapper:
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
-        first, now = not self._pulse.pinged, self._pulse.ping(self._timeouts)
+        pulse, now = self._pulse, monotonic()
+        before, pulse.pinged = pulse.pinged, now
+        pulse.pings += 1
         if step is not None:
-            self._pulse.reach(operator.index(step))
-        if first or now > self._fresh_until:
+            pulse.reach(operator.index(step))
+        if now - before > self._timeouts._longest_beat or now > self._fresh_until:
+            self._note_ping(before, now)
+
+    def _note_ping(self, before: float, now: float) -> None:
+        """The rare part of a ping. The first of an attempt always comes here: `before` is 0."""
+        self._timeouts._observe_ping(now - (before or self._pulse.began), first=not before)
+        if not before or now > self._fresh_until:
             self._refresh(now)
+        if not before:
+            self._attempt.first_ping()
 
     remember = _remember  # Not written here, where no restart could interrupt it.
 
@@ -127,13 +140,17 @@ class CallWrapper:
         if name not in self._pulse.sections:
             self._misuse(f"The section {name!r} is not open.")
             return
-        self._note_section(name, self._pulse.close(name, self._timeouts))
+        now = self._pulse.close(name, timeouts := self._timeouts)
+        if now > self._fresh_until or timeouts._limits_sections:
+            self._note_section(name, now)
 
     def _open(self, name: str) -> bool:
         if name in self._pulse.sections:
             self._misuse(f"The section {name!r} is open already.")
             return False
-        self._note_section(name, self._pulse.open(name, self._timeouts))
+        now = self._pulse.open(name, timeouts := self._timeouts)
+        if now > self._fresh_until or timeouts._limits_sections:
+            self._note_section(name, now)
         return True
 
     def _note_section(self, name: str, now: float) -> None:
@@ -158,7 +175,7 @@ class CallWrapper:
 
     def atomic(self) -> AbstractContextManager[None]:
         """Holds a restart off until the block ends. Once one is under way, entry raises."""
-        return _Atomic(self._attempt)
+        return self._atomic
 
     def disable_hang_protection(self) -> AbstractContextManager[None]:
         """Suspends both timeouts for the block, here and on the ranks that may wait for it."""
@@ -202,7 +219,7 @@ class _Atomic:
             scope.atomics.pop(thread, None)
             raise RankShouldRestart
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, frames: object) -> None:
         atomics, thread = self._attempt.scope.atomics, get_ident()
         if (depth := atomics.get(thread, 0)) > 1:
             atomics[thread] = depth - 1
@@ -232,6 +249,6 @@ class _Section:
     def __enter__(self) -> None:
         self._opened = self._call._open(self._name)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, frames: object) -> None:
         if self._opened:
             self._call.end_section(self._name)

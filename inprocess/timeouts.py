@@ -34,6 +34,8 @@ def _parsed(timeouts: "Timeouts", field: "attrs.Attribute[Any]", value: Any) -> 
     value = MappingProxyType(value) if field.name == SECTIONS else value
     timeouts._changed_at = time.monotonic()
     object.__setattr__(timeouts, field.name, value)
+    if field.name in (SECTIONS, OUTSIDE):
+        timeouts._limits_sections |= bool(value)
     if timeouts._ranks:
         timeouts._ranks.limits_changed()
     return value
@@ -54,12 +56,16 @@ class Timeouts:
     num_warmup_iterations: int = _setting()
     _safety_factor: float = attrs.field(repr=False)
     _seen: Intervals = attrs.field(repr=False)
+    _longest_beat: float = attrs.field(repr=False)
+    _limits_sections: bool = attrs.field(repr=False)
+    """These two spare most pings and sections any further look."""
     _learned: Intervals = attrs.field(repr=False)
     _changed_at: float = attrs.field(repr=False)
     _ranks: _Ranks | None = attrs.field(repr=False)
 
     def __init__(self, config: FaultToleranceConfig) -> None:
         self._ranks, self._seen, self._learned = None, {}, {}
+        self._longest_beat, self._limits_sections = -1.0, False
         self._safety_factor = config.safety_factor
         for name in (INITIAL, HEARTBEAT, SECTIONS, OUTSIDE, "num_warmup_iterations"):
             setattr(self, name, getattr(config, name))
@@ -73,6 +79,7 @@ class Timeouts:
         """
         assert self._ranks is not None
         mine, self._seen = json.dumps([self._seen, self._learned]), {}
+        self._longest_beat = -1.0
         seen, before = json.loads(self._ranks.reduce(mine, _longest))
         if not any(key.startswith(":") for key in seen):
             seen.pop(OUTSIDE, None)
@@ -104,9 +111,10 @@ class Timeouts:
         for name in limits:
             setattr(self, name, getattr(checked, name))
 
-    def _observe(self, key: str, interval: float) -> None:
-        if interval > self._seen.get(key, -1.0):
-            self._seen[key] = interval
+    def _observe_ping(self, interval: float, first: bool) -> None:
+        key = INITIAL if first else HEARTBEAT
+        self._seen[key] = max(interval, self._seen.get(key, 0.0))
+        self._longest_beat = self._seen.get(HEARTBEAT, -1.0)
 
     def _shortest(self) -> float:
         limits = [self.initial_rank_heartbeat_timeout, self.rank_heartbeat_timeout]

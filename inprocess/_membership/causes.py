@@ -92,7 +92,8 @@ class Inquiry:
         if self.losses:
             return "loss", list(self.losses)
         waiters = self._of_kind("broken") + self._of_kind("timed out")
-        if self.first in waiters and not self.reports[self.first].stalled:
+        # A stalled rank's abort breaks the others' waits, and their word may be read before its.
+        if self.first in waiters and not any(r.stalled for r in self.reports.values()):
             return "exception", [self.first]
         return "hang" if stalled else "loss", []
 

@@ -149,7 +149,7 @@ class Injector:
         if fault.kind == "health":
             rank.health.condemn(HealthCheckError(f"injected by {fault.text}"))
         else:
-            strikes.strike(fault)
+            strikes.strike(fault, self._iteration)
 
     def _report_unfired(self, verdict: str) -> None:
         for fault in self._waiting():

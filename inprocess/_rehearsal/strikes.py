@@ -25,12 +25,12 @@ class InjectedFault(RuntimeError):
     pass
 
 
-def strike(fault: Fault) -> None:
+def strike(fault: Fault, attempt: int) -> None:
     if fault.kind in ("abort", "segfault"):  # A core file of a training process can fill a disk.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     match fault.kind:
-        case "exception":  # With the time, it is not taken for a bug that repeats.
-            raise InjectedFault(f"{fault.text}, at {time.time():.3f}")
+        case "exception":  # With the attempt, it is not taken for a bug that repeats.
+            raise InjectedFault(f"rehearsed in attempt {attempt}")
         case "exit":
             sys.exit(1)
         case "segfault":

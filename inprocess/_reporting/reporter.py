@@ -7,18 +7,20 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inprocess import _text
 from inprocess._membership import messages as m
 from inprocess._membership.card import Card
 from inprocess._reporting import records
-from inprocess._reporting.attribution import Attribution
 from inprocess._reporting.cycles import Cycles
 from inprocess._reporting.journal import Callback, Journal
 from inprocess._threads import call_within
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import Restart
+
+if TYPE_CHECKING:
+    from inprocess._reporting.attribution import Attribution
 
 _log = logging.getLogger("inprocess")
 
@@ -43,7 +45,9 @@ class Reporter:
         self._attribution: Attribution | None = None
         self._cycle: int | None = None
         if config.attribution_endpoint:
-            self._attribution = Attribution(config, self.job, stop)
+            from inprocess._reporting import attribution
+
+            self._attribution = attribution.Attribution(config, self.job, stop)
             stack.callback(self._attribution.close)
         stack.callback(self.attempt_ended)
 

@@ -51,12 +51,12 @@ class Pulse:
         """How many `disable_hang_protection()` blocks are open."""
         self.covered = False
         """It waits for others, under a bound of its own."""
-        self._began = self._outside_since = 0.0
-        self._pings = 0
+        self.began = self._outside_since = 0.0
+        self.pings = 0
         self._steps: int | None = None
 
     def begin(self, timeouts: Timeouts) -> None:
-        self._began = self._outside_since = monotonic()
+        self.began = self._outside_since = monotonic()
         self.timeouts = timeouts
 
     @contextlib.contextmanager
@@ -67,12 +67,6 @@ class Pulse:
         finally:
             self.resumed, self.covered = monotonic(), False
 
-    def ping(self, timeouts: Timeouts) -> float:
-        before, self.pinged = self.pinged, monotonic()
-        self._pings += 1
-        timeouts._observe(HEARTBEAT if before else INITIAL, self.pinged - (before or self._began))
-        return self.pinged
-
     def reach(self, step: int) -> None:
         if self.step is None:
             self.first_step = self.step = step
@@ -81,8 +75,8 @@ class Pulse:
 
     def open(self, name: str, timeouts: Timeouts) -> float:
         now = monotonic()
-        if not self.sections:
-            timeouts._observe(OUTSIDE, now - self._outside_since)
+        if not self.sections and now - self._outside_since > timeouts._seen.get(OUTSIDE, -1.0):
+            timeouts._seen[OUTSIDE] = now - self._outside_since
         if name == "step" and self._steps is None:
             self._steps = 0
         self.sections[name] = now
@@ -90,9 +84,10 @@ class Pulse:
 
     def close(self, name: str, timeouts: Timeouts) -> float:
         self._outside_since = now = monotonic()
-        if name in timeouts.rank_section_timeouts:
+        if timeouts._limits_sections and name in timeouts.rank_section_timeouts:
             self.resumed = now
-        timeouts._observe(":" + name, now - self.sections.pop(name, now))
+        if (took := now - self.sections.pop(name, now)) > timeouts._seen.get(key := ":" + name, -1):
+            timeouts._seen[key] = took
         if name == "step":
             self._steps = (self._steps or 0) + 1
         return now
@@ -101,7 +96,7 @@ class Pulse:
         """The most specific limits that are set. With none, `soft_timeout` is in force."""
         if not (timeouts := self.timeouts):
             return []
-        steps = self._pings if self._steps is None else self._steps
+        steps = self.pings if self._steps is None else self._steps
         warming, listed = steps < timeouts.num_warmup_iterations, timeouts.rank_section_timeouts
 
         def limit(start: float, seconds: float, name: str, section: str = "") -> Limit:
@@ -120,7 +115,7 @@ class Pulse:
             return found
         if not sections and (outside := timeouts.rank_out_of_section_timeout):
             found.append(limit(self._outside_since, outside, OUTSIDE))
-        name, start = HEARTBEAT if self.pinged else INITIAL, self.pinged or self._began
+        name, start = HEARTBEAT if self.pinged else INITIAL, self.pinged or self.began
         if heartbeat := getattr(timeouts, name):
             found.append(limit(max(start, self.resumed), heartbeat, name))
         return found

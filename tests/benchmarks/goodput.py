@@ -36,7 +36,7 @@ def train(me, call):
 
 
 def measure(jobs):
-    """Seen from a rank that lives throughout. Its first step in an attempt counts as a usual one."""
+    """Seen from a rank that lives throughout. A first step counts for no more than a usual one."""
     job = jobs.wrap(train, RANKS + 2, rank_assignment=MaxActiveWorldSize(RANKS))
     time.sleep(PERIOD * len(FAULTS))
     steps = job.wait().events("step", 2)

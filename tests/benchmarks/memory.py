@@ -1,7 +1,6 @@
 """What `remember` costs in each mode, and a restore beside `dcp.load` of the same state."""
 
 import argparse
-import contextlib
 import gc
 import os
 import statistics
@@ -60,8 +59,7 @@ def run(train, ranks=RANKS, **options):
                 limit=200
             )
         finally:
-            with contextlib.redirect_stdout(None):
-                jobs.close()
+            jobs.close(show=False)
         assert job.returned.get(0), job.output()
         return job.returned
 

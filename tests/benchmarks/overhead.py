@@ -90,6 +90,7 @@ def train():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True) if not WRAPPED else dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     dist.all_reduce(torch.ones(1))
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     print(psutil.Process().memory_full_info().pss)
 
 if WRAPPED:

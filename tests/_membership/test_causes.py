@@ -1,0 +1,10 @@
+from inprocess._membership import messages as m
+from inprocess._membership.causes import Inquiry
+
+
+def test_bystander_whose_word_overtakes_a_stalled_ranks_is_not_blamed():
+    inquiry = Inquiry()
+    inquiry.reports = {0: m.Report(0, "broken", stalled=True), 1: m.Report(0, "broken")}
+    inquiry.first = 1
+    cause, culprits = inquiry.conclude(0, {})
+    assert (cause.kind, culprits) == ("hang", set())
