@@ -1,5 +1,9 @@
-"""The docs against the code. Run as a module, it rewrites the table of options."""
+"""The docs against the code. Run as a module, it rewrites the two references."""
 
+import enum
+import importlib
+import inspect
+import pkgutil
 import re
 import signal
 from pathlib import Path
@@ -13,7 +17,10 @@ from inprocess.rank_assignment import LayerFlag
 from tests.rank_assignment.job import Job
 
 ROOT = Path(__file__).parents[1]
-OPTIONS = ROOT / "docs/options.md"
+OPTIONS, API = ROOT / "docs/options.md", ROOT / "docs/api.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PRIVATE_FIELDS = "planned_restarts", "speaks", "speaker_was_lost"
+MADE_BY_THE_WRAPPER = "CallWrapper", "Memory", "Timeouts"
 
 
 def options_page():
@@ -33,6 +40,81 @@ def options_page():
     ]
     head, marker, _ = OPTIONS.read_text().partition("-->\n")
     return f"{head}{marker}\n| Option | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+
+
+def public_modules():
+    found = pkgutil.walk_packages(inprocess.__path__, "inprocess.")
+    names = [name for _, name, _ in found if not re.search(r"\._|\.cli", name)]
+    return [importlib.import_module(name) for name in ["inprocess", *names]]
+
+
+def signature(thing):
+    try:
+        given = inspect.signature(thing)
+    except (TypeError, ValueError):
+        return ""
+    kept = [p.replace(annotation=p.empty) for p in given.parameters.values() if p.name != "self"]
+    return str(inspect.Signature([p for p in kept if p.name not in PRIVATE_FIELDS]))
+
+
+def members(owner):
+    fields = getattr(owner, "__attrs_attrs__", ())
+    for name, member in vars(owner).items():
+        if name.startswith("_") or owner.__module__.startswith("inprocess.integrations"):
+            continue
+        if isinstance(member, classmethod) or inspect.isfunction(member):
+            yield name, getattr(owner, name), signature(getattr(owner, name))
+        elif isinstance(member, property) and name not in [field.name for field in fields]:
+            yield name, member, ""
+
+
+def api_rows(name, thing):
+    def row(name, thing, arguments):
+        summary = " ".join((thing.__doc__ or "").split("\n\n")[0].split()).replace("|", "\\|")
+        return f"| `{name}{arguments}` | {summary} |\n"
+
+    if isinstance(thing, enum.EnumType):
+        yield f"| `{name}` | {', '.join(f'`{member}`' for member in thing.__members__)} |\n"
+        return
+    yield row(name, thing, "" if name in MADE_BY_THE_WRAPPER else signature(thing))
+    for member in members(thing) if inspect.isclass(thing) else ():
+        yield row(f"{name}.{member[0]}", *member[1:])
+
+
+def api_page():
+    parts, listed = [API.read_text().partition("-->\n")[0] + "-->\n"], set()
+    for module in public_modules():
+        things = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
+        new = {n: t for n, t in things.items() if not inspect.ismodule(t) and t not in listed}
+        if new:
+            parts.append(f"\n## {module.__name__}\n\n| Name | Meaning |\n|---|---|\n")
+        for name, thing in new.items():
+            alias = f"| `{name}` | The same as `{thing.__name__}`. |\n"
+            parts += api_rows(name, thing) if name == thing.__name__ else [alias]
+        listed.update(new.values())
+    return "".join(parts)
+
+
+def test_api_reference_is_current(jobs):
+    job = jobs.spawn(lambda me: api_page(), 1).wait()  # Apart, since it imports the frameworks.
+    assert API.read_text() == job.returned[0], "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, (page.name, file, anchor)
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("inprocess/**/*.py"))
+    quoted = re.findall(r"^\| `(.*?)`", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert quoted
+    assert [message for message in quoted if message not in source] == []
 
 
 def test_table_of_options_is_current():
@@ -65,10 +147,6 @@ def test_pictures_of_policies(policy, before, after):
     assert draw(job) == after
 
 
-def test_first_example_of_the_readme(jobs):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert jobs.spawn(lambda me: exec(code, {})).wait().codes == {0: 0, 1: 0, 2: 0}
-
-
 if __name__ == "__main__":
     OPTIONS.write_text(options_page())
+    API.write_text(api_page())

@@ -54,7 +54,15 @@ def idles(me, call):
 
 
 def under(wrap, train, size):
-    return in_new_jobs(lambda jobs: jobs.spawn(lambda me: wrap(me, train), size).wait().returned)
+    """The results are logged, since NVIDIA's wrapper may not return after so many calls."""
+
+    def measure(jobs):
+        job = jobs.spawn(lambda me: wrap(me, lambda *a: me.log("result", value=train(*a))), size)
+        time.sleep(2 + IDLE_SECONDS * (train is idles))  # Looking often would take a core.
+        job.await_event("result", size)
+        return job.by_rank("result", "value")
+
+    return in_new_jobs(measure)
 
 
 def slowdown(jobs):
@@ -91,7 +99,7 @@ def train():
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     dist.all_reduce(torch.ones(1))
     torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
-    print(psutil.Process().memory_full_info().pss)
+    print(psutil.Process().memory_info().rss - psutil.Process().memory_info().shared)
 
 if WRAPPED:
     import inprocess
@@ -101,7 +109,7 @@ train()
 
 
 def footprint():
-    """On fresh interpreters, so that the library's imports count."""
+    """On fresh interpreters, so that imports count. Mapped files, which ranks share, do not."""
     compileall.compile_dir(Path(__file__).parents[2] / "inprocess", quiet=1)  # As pip does.
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     inside, outside = (
