@@ -97,6 +97,8 @@ class Attempt:
             self.scope.stop()
         self.scope.close()
         self._cover.end()
+        if not self.scope.stopping:  # Before the vault ends its threads by breaking all of Gloo.
+            self._rank.torch.await_saves()
         self.vault.release(functools.partial(self.break_waits, devices=False))
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
         if aborted:

@@ -78,6 +78,7 @@ class CallWrapper:
 
     @property
     def state(self) -> State:
+        """This rank's place in this attempt."""
         return self._state
 
     @property
@@ -127,6 +128,7 @@ class CallWrapper:
 
     @property
     def timeouts(self) -> Timeouts:
+        """The heartbeat and section limits in force."""
         return self._timeouts
 
     def section(self, name: str) -> AbstractContextManager[None]:
@@ -134,9 +136,11 @@ class CallWrapper:
         return _Section(self, name)
 
     def start_section(self, name: str) -> None:
+        """Opens a section where no `with` block fits."""
         self._open(name)
 
     def end_section(self, name: str) -> None:
+        """Closes it."""
         if name not in self._pulse.sections:
             self._misuse(f"The section {name!r} is not open.")
             return

@@ -241,6 +241,7 @@ class FaultToleranceConfig:
 
     @classmethod
     def from_kwargs(cls, ignore_not_recognized: bool = True, **options: Any) -> Self:
+        """Like the constructor, but skips names that are not options."""
         if ignore_not_recognized:
             known = {*FIELDS, "timeout_dump"}
             options = {name: value for name, value in options.items() if name in known}
@@ -268,6 +269,7 @@ class FaultToleranceConfig:
 
     @property
     def is_progress_tracking_enabled(self) -> bool:
+        """Whether `max_no_progress_cycles` is on."""
         return self.max_no_progress_cycles > 0
 
     def __attrs_post_init__(self) -> None:

@@ -15,6 +15,8 @@ from inprocess.call import CallWrapper
 
 __all__ = ["GlobalBatchLoader"]
 
+_FORMAT_VERSION = 1
+
 
 @attrs.frozen(kw_only=True)
 class _Order:
@@ -112,6 +114,7 @@ class GlobalBatchLoader:
             raise ValueError(f"{order.samples} samples make no batch of {batch_size}.")
         self._given_place = _check_place(rank, num_replicas)
         self._shares, self._step, self._weight = _Shares(order), 0, 1.0
+        self._mid_epoch = self._only_its_end = False
         # A generator of its own, or starting in mid-epoch would shift the model's dropout.
         self._generator = torch.Generator()
         self._loader: DataLoader[Any] = DataLoader(
@@ -130,12 +133,21 @@ class GlobalBatchLoader:
 
     @step.setter
     def step(self, step: int) -> None:
-        self._step = _whole("step", step, 0)
+        self._step, self._mid_epoch = _whole("step", step, 0), False
 
     @property
     def epoch(self) -> int:
         """That of the next batch."""
         return self._step // self._order.steps
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the epochs that are left of `count`. Iterate the loader once in each.
+
+        If the position is that of an epoch's last batch, that epoch comes first, with no batch, so
+        that what follows the inner loop is not left out.
+        """
+        self._only_its_end = self._mid_epoch and self._step % len(self) == 0
+        return iter(range(self.epoch - self._only_its_end, count))
 
     @property
     def weight(self) -> float:
@@ -151,6 +163,9 @@ class GlobalBatchLoader:
         return self._order.steps
 
     def __iter__(self) -> Iterator[Any]:
+        if self._only_its_end:
+            self._mid_epoch = self._only_its_end = False
+            return
         epoch, (rank, replicas) = self.epoch, self._given_place or _place_in_world()
         end, expected = (epoch + 1) * len(self), self._step
         steps = [step for step in range(self._step, end) if step not in self._skips.skipped]
@@ -163,15 +178,26 @@ class GlobalBatchLoader:
             self._skips.in_hand = step
             batch = next(batches)
             self._step = expected = step + 1
-            self._weight = self._shares.weight(step)
+            self._weight, self._mid_epoch = self._shares.weight(step), True
             yield batch
         self._step, self._skips.in_hand = end if self._step == expected else self._step, None
+        self._mid_epoch = False
 
     def state_dict(self) -> dict[str, int]:
         """The same on every rank, and valid at any world size."""
-        return {"step": self._step, **attrs.asdict(self._order)}
+        return {
+            "version": _FORMAT_VERSION,
+            "step": self._step,
+            "mid_epoch": int(self._mid_epoch),
+            **attrs.asdict(self._order),
+        }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Refuses a position of another dataset length, batch size or order."""
+        if state.get("version") != _FORMAT_VERSION:
+            raise ValueError(
+                f"The position is not of version {_FORMAT_VERSION}, but {state.get('version')!r}."
+            )
         for name, value in attrs.asdict(self._order).items():
             if state.get(name) != value:
                 raise ValueError(
@@ -179,6 +205,7 @@ class GlobalBatchLoader:
                     f"{value!r}, so it would name other samples."
                 )
         self.step = state["step"]
+        self._mid_epoch = bool(state.get("mid_epoch"))
 
 
 def _check_place(rank: int | None, replicas: int | None) -> tuple[int, int] | None:

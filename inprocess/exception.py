@@ -15,7 +15,7 @@ class RestartError(Exception):
 
 
 class HealthCheckError(RestartError):
-    """A health check raised; its exception is the `__cause__`."""
+    """A health check failed. If a hook raised, its exception is the `__cause__`."""
 
 
 class InternalError(RestartError):

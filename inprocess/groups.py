@@ -29,16 +29,19 @@ class StatelessGroups:
 
 
 def broadcast(tensor: "Tensor", src: int, group: "ProcessGroup") -> None:
+    """`src` is a rank within `group`."""
     _check(tensor, "src", src, group, may_be_self=True)
     group.broadcast(tensor, src).wait()
 
 
 def send(tensor: "Tensor", dst: int, group: "ProcessGroup", tag: int = 0) -> None:
+    """`dst` is a rank within `group`."""
     _check(tensor, "dst", dst, group)
     group.send([tensor], dst, tag).wait()
 
 
 def recv(tensor: "Tensor", src: int, group: "ProcessGroup", tag: int = 0) -> None:
+    """`src` is a rank within `group`."""
     _check(tensor, "src", src, group)
     group.recv([tensor], src, tag).wait()
 

@@ -31,6 +31,8 @@ class _Printer:
 
 
 class NestedRestarterHandlingCompleted(_Printer, Initialize):
+    """Prints its line, as the hook `initialize`."""
+
     def __call__(self, state: State) -> State:
         if state.iteration == 0:
             return self._print(state, "initialize")
@@ -39,15 +41,21 @@ class NestedRestarterHandlingCompleted(_Printer, Initialize):
 
 
 class NestedRestarterHandlingStarting(_Printer, Abort):
+    """Prints its line, as the hook `abort`."""
+
     def __call__(self, state: State) -> State:
         return self._print(state, "handling stage=starting")
 
 
 class NestedRestarterFinalized(_Printer, Completion):
+    """Prints its line, as the hook `completion`."""
+
     def __call__(self, state: State) -> State:
         return self._print(state, "finalized")
 
 
 class NestedRestarterAborted(_Printer, Terminate):
+    """Prints its line, as the hook `terminate`."""
+
     def __call__(self, state: State) -> State:
         return self._print(state, "aborted")

@@ -20,6 +20,8 @@ __all__ = ["Rehearsal", "rehearse"]
 
 @attrs.frozen(kw_only=True)
 class Rehearsal:
+    """How the job went."""
+
     exit_code: int
     output: str
     """Of all ranks, standard error included."""

@@ -54,13 +54,16 @@ def signature(thing):
     except (TypeError, ValueError):
         return ""
     kept = [p.replace(annotation=p.empty) for p in given.parameters.values() if p.name != "self"]
-    return str(inspect.Signature([p for p in kept if p.name not in PRIVATE_FIELDS]))
+    text = str(inspect.Signature([p for p in kept if p.name not in PRIVATE_FIELDS]))
+    return re.sub(r"<(Mode.\w+): \d>", r"\1", text).replace("NOTHING", "{}")
 
 
 def members(owner):
     fields = getattr(owner, "__attrs_attrs__", ())
     for name, member in vars(owner).items():
         if name.startswith("_") or owner.__module__.startswith("inprocess.integrations"):
+            continue
+        if any(name in vars(base) for base in owner.__mro__[1:]):
             continue
         if isinstance(member, classmethod) or inspect.isfunction(member):
             yield name, getattr(owner, name), signature(getattr(owner, name))

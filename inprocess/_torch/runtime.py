@@ -164,6 +164,9 @@ class Runtime:
             nccl.abort(filter(None, map(nccl.backend_of, groups)))
         return quiet
 
+    def await_saves(self) -> None:
+        self.saves.finish(_LONGEST_SAVE, None)
+
     def end(self, aborted: bool, collect: Callable[[], None]) -> None:
         """Leaves torch ready for `init_process_group()`. `collect` frees the function's objects."""
         deadline = time.monotonic() + _LONGEST_QUIESCE
@@ -173,8 +176,6 @@ class Runtime:
             self._still_saving = not self.saves.finish(_LONGEST_CUT_SAVE, self.break_waits)
             self._loaders.end_workers()
             unwaited.release(self.break_waits)
-        else:
-            self.saves.finish(_LONGEST_SAVE, None)
         _shut_down(self._stateless)
         groups = list(dict.fromkeys([*self._groups, *self._stateless, *c10d._world.pg_map]))
         kept = self._kept

@@ -25,6 +25,7 @@ class Leaves(NamedTuple):
 
 class Objects:
     def __init__(self, given: Mapping[str, Any], rank: int) -> None:
+        self.given = given
         self._all = {name: _stateful(name, thing) for name, thing in given.items()}
         self._all[GLOBAL_GENERATORS] = _generators.GLOBAL
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)

@@ -100,7 +100,7 @@ class Recorder:
         self._vault.committed, self._vault.window.updating = step, False
         if step in _SURVEYED and self._survey(may_differ=False):
             self._record(due=True)
-        if step % self._options.checkpoint_every == 0:
+        if self._saver.is_due(step):
             self._saver.save(self._frame, self._theirs, self._objects)
 
     @property

@@ -35,7 +35,7 @@ class Restore:
     ) -> None:
         self._seat, self._vault, self._peers, self._objects = seat, vault, peers, objects
         self._parts, self._fresh = parts, objects.leaves()
-        self._wants = Wants(objects, encode(self._fresh.others))
+        self._wants = Wants(objects, vault.as_built(objects.given, encode(self._fresh.others)))
 
     def run(self, saver: Saver) -> Start:
         search, directory = self._search(), saver.directory
@@ -84,6 +84,12 @@ class Restore:
     def _from_disk(self, search: Search, checkpoint: "Checkpoint") -> None:
         rank, summary = self._peers.rank, checkpoint.summary
         parts, size = summary.replica_size, summary.world_size
+        for name, thing in self._objects.given.items() if size != self._seat.size else ():
+            if any(kind.__name__ == "StatefulDataLoader" for kind in type(thing).__mro__):
+                raise mismatch(
+                    f"{name} is a StatefulDataLoader saved on {size} ranks, which on "
+                    f"{self._seat.size} would repeat or drop samples. Use a GlobalBatchLoader"
+                )
         first = checkpoint.parcel(rank % parts)
         if rank < size:
             note = checkpoint.parcel(rank).note or {}

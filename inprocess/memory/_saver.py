@@ -26,7 +26,8 @@ class Saver:
     ) -> None:
         self.directory: Directory | None = None
         self._peers, self._vault, self._excused = peers, vault, excused
-        self._saved = 0
+        self._saved = self._asked = 0
+        self._every = options.checkpoint_every
         if options.checkpoint_dir is not None:
             from inprocess.memory import _checkpoints  # Torch's package takes a second to import.
 
@@ -41,8 +42,13 @@ class Saver:
             self._peers.barrier()
         seen = self.directory.newest() if self._peers.rank == 0 else None
         step = self._peers.gather(seen, int | None)[0]
-        self._saved = step or 0
+        self._saved = self._asked = step or 0
         return step
+
+    def is_due(self, step: int) -> bool:
+        """Alike on all ranks. A checkpoint that a fault cut short is made up for at once."""
+        before, self._asked = self._asked, step
+        return step // self._every > before // self._every
 
     def save(self, frame: Frame, theirs: set[Share], objects: Objects) -> None:
         if self.directory and self._wait():

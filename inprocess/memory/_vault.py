@@ -1,20 +1,26 @@
 """What one process keeps from one attempt to the next: tensors and plain data, nothing else."""
 
+import contextlib
 import threading
+import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from inprocess._torch import tensors
+from inprocess.exception import TimeoutError
 from inprocess.memory._frame import Frame, Pool
-from inprocess.memory._records import Generation, Parcel
+from inprocess.memory._records import Generation, Note, Parcel
 from inprocess.memory._window import Window
 
 if TYPE_CHECKING:
     from inprocess.memory._checkpoints import Writing
     from inprocess.memory._recorder import Recorder
+
+_LONGEST_RELEASE = 60.0
 
 
 class Vault:
@@ -29,6 +35,18 @@ class Vault:
         self.window, self.pool = Window(), Pool()
         self.listeners: list[threading.Thread] = []
         self._frames: dict[tuple[Generation, int], Frame] = {}
+        self._built: dict[str, tuple[weakref.ref[Any], Note]] = {}
+
+    def as_built(self, given: Mapping[str, Any], note: Note) -> Note:
+        """`note`, but with each object that has outlived an attempt as it was when first seen."""
+        for name, thing in given.items():
+            if name in self._built and self._built[name][0]() is thing:
+                note = {p: data for p, data in note.items() if p[0] != name} | self._built[name][1]
+                continue
+            with contextlib.suppress(TypeError):  # It takes no weak reference.
+                own = {path: data for path, data in note.items() if path[0] == name}
+                self._built[name] = weakref.ref(thing), own
+        return note
 
     def frames(self) -> list[Frame]:
         return list(self._frames.values())
@@ -72,7 +90,11 @@ class Vault:
 
     def release(self, break_waits: Callable[[], object]) -> None:
         """Lets go of the attempt's objects, groups and threads."""
+        deadline = time.monotonic() + _LONGEST_RELEASE
         while self.listeners:
+            if time.monotonic() > deadline:
+                name = self.listeners.pop().name
+                raise TimeoutError(f"The thread {name} did not end in {_LONGEST_RELEASE:g} s.")
             if self.listeners[-1].is_alive():
                 break_waits()
                 self.listeners[-1].join(0.001)

@@ -14,6 +14,8 @@ _Seats = list[int | None]
 
 
 class Coordinates(NamedTuple):
+    """A rank's place along each axis of a `Layout`."""
+
     dp: int
     pp: int
     cp: int
@@ -35,9 +37,11 @@ class Layout(RankAssignment):
 
     @property
     def replica_size(self) -> int:
+        """The number of ranks in one replica."""
         return self.tp * self.pp * self.cp
 
     def coordinates(self, rank: int) -> Coordinates:
+        """The place of `rank` along each axis."""
         stage, tp = divmod(rank, self.tp)
         stage, cp = divmod(stage, self.cp)
         return Coordinates(*divmod(stage, self.pp), cp, tp)

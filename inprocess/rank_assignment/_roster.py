@@ -46,10 +46,12 @@ class Roster:
 
     @property
     def healthy(self) -> tuple[int, ...]:
+        """Those that are not lost, in order."""
         return tuple(who for who in self.order if who not in self.lost)
 
     @property
     def active(self) -> tuple[int, ...]:
+        """The healthy that are no spares, in order."""
         return tuple(who for who in self.healthy if who not in self.spares)
 
     def activate(self, chosen: Iterable[int]) -> Self:
