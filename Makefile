@@ -8,7 +8,8 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m compileall -q inprocess  # Once, and not in each interpreter that a test starts.
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults

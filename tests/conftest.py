@@ -4,10 +4,12 @@ import pytest
 
 from tests.harness import Jobs
 
+ON_COLLECTION = "test_reentry.py", "test_leaks.py"
+
 
 @pytest.fixture
-def jobs(tmp_path):
-    made = Jobs(tmp_path)
+def jobs(tmp_path, request):
+    made = Jobs(tmp_path, frozen=request.path.name not in ON_COLLECTION)
     yield made
     made.close()
 

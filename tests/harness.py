@@ -34,10 +34,11 @@ def free_port():
 
 
 def until(condition, limit=LIMIT, what=None):
-    deadline = time.monotonic() + limit
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {limit} s for {what or condition}"
-        time.sleep(0.005)
+        waited = time.monotonic() - began
+        assert waited < limit, f"waited {limit} s for {what or condition}"
+        time.sleep(min(0.005 + waited / 50, 0.03))
     return result
 
 
@@ -146,8 +147,9 @@ def _asleep(pid):
 
 
 class Job(Log):
-    def __init__(self, folder, size):
+    def __init__(self, folder, size, frozen):
         super().__init__(folder)
+        self._frozen = frozen
         self.size, self.port = size, free_port()
         self.pids, self.codes = {}, {}
 
@@ -163,7 +165,7 @@ class Job(Log):
 
     def _become(self, rank, main, env):
         os.setsid()
-        gc.unfreeze()
+        gc.freeze() if self._frozen else gc.unfreeze()
         faulthandler.disable()  # Pytest's, which writes past its capture.
         output = os.open(self.folder / f"{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
@@ -243,13 +245,14 @@ class Job(Log):
 
 
 class Jobs:
-    def __init__(self, folder):
-        self._folder, self._jobs = Path(folder), []
+    def __init__(self, folder, frozen=False):
+        """Ranks that start `frozen` skip the wrapper's first, full collection."""
+        self._folder, self._jobs, self.frozen = Path(folder), [], frozen
 
     def new(self, size):
         folder = self._folder / f"job{len(self._jobs)}"
         folder.mkdir()
-        self._jobs.append(Job(folder, size))
+        self._jobs.append(Job(folder, size, self.frozen))
         return self._jobs[-1]
 
     def spawn(self, main, size=3, env=None):

@@ -29,34 +29,31 @@ def _device(devices: list[torch.device] | None, local_rank: int) -> torch.device
     return devices[local_rank]
 
 
-class DDPStrategy(pytorch.strategies.DDPStrategy):
+class _Following:
+    parallel_devices: Any
+    local_rank: int
+    global_rank: int
+    world_size: int
+
+    def __init__(self, **options: Any) -> None:
+        options["cluster_environment"] = _Environment()
+        super().__init__(**options)
+
+    @property
+    def root_device(self) -> torch.device:
+        return _device(self.parallel_devices, self.local_rank)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+
+class DDPStrategy(_Following, pytorch.strategies.DDPStrategy):
     """For `Trainer(strategy=...)`: follows the wrapper's rank and world size."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(cluster_environment=_Environment(), **options)
 
-    @property
-    def root_device(self) -> torch.device:
-        return _device(self.parallel_devices, self.local_rank)
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
-
-
-class FabricDDPStrategy(fabric.strategies.DDPStrategy):
+class FabricDDPStrategy(_Following, fabric.strategies.DDPStrategy):
     """For `Fabric(strategy=...)`: follows the wrapper's rank and world size."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(cluster_environment=_Environment(), **options)
-
-    @property
-    def root_device(self) -> torch.device:
-        return _device(self.parallel_devices, self.local_rank)
-
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
 
 
 class ProgressCallback(pytorch.Callback):

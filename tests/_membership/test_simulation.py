@@ -31,9 +31,10 @@ def first_failure(family, seeds):
     return None
 
 
+@pytest.mark.parametrize("share", [0.5, pytest.param(3, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("family", SEEDS)
-def test_promises_hold(family):
-    assert first_failure(family, SEEDS[family]) is None
+def test_promises_hold(family, share):
+    assert first_failure(family, int(SEEDS[family] * share)) is None
 
 
 def test_a_seed_replays(capsys):

@@ -179,7 +179,8 @@ def test_misused_section(run, skip, method, problem):
 
 def test_learning_averages_the_longest_interval_times_the_factor(monkeypatch):
     now = [1.0]
-    monkeypatch.setattr("inprocess._watchdog.pulse.monotonic", lambda: now[0])
+    for module in "_watchdog.pulse", "call":
+        monkeypatch.setattr(f"inprocess.{module}.monotonic", lambda: now[0])
 
     @Wrapper(enabled=False)
     def train(call: CallWrapper):

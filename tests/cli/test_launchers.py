@@ -101,8 +101,15 @@ def test_job_loses_rank_0_to_sigkill_and_exits_0(start, launcher):
     assert finishers(process) == [(str(rank), "3", str(rank % per_node)) for rank in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("launcher", ["sbatch", pytest.param("--nproc", marks=pytest.mark.soak)])
-def test_each_rank_is_killed_in_turn_and_the_job_finishes_on_all(start, launcher):
+@pytest.mark.parametrize(
+    ("launcher", "victims"),
+    [
+        ("sbatch", [0]),
+        pytest.param("sbatch", [0, 1, 2, 3], marks=pytest.mark.soak),
+        pytest.param("--nproc", [0, 1, 2, 3], marks=pytest.mark.soak),
+    ],
+)
+def test_ranks_are_killed_in_turn_and_the_job_finishes_on_all(start, launcher, victims):
     line, needs = "inprocess run --nproc 4 --respawn train.py", None
     if launcher == "sbatch":
         batch = f"sbatch --wait --output out {ROOT}/examples/train.sbatch train.py"
@@ -110,7 +117,7 @@ def test_each_rank_is_killed_in_turn_and_the_job_finishes_on_all(start, launcher
             f"{ROOT}/tests/cli/slurm.sh {batch}; code=$?; cat out; exit $code",
             "slurmctld",
         )
-    process = start(line, [0, 1, 2, 3], 4, needs=needs, INPROCESS_GROW="1")
+    process = start(line, victims, 4, needs=needs, INPROCESS_GROW="1")
     assert [done[:2] for done in finishers(process)] == [(rank, "4") for rank in "0123"]
 
 
