@@ -74,7 +74,8 @@ class Interrupter:
         self.demand: Demand | None = None
         self.ambient = sys.exception()
         """What the caller of the wrapper was already handling."""
-        self.answered = False
+        self.answered_at = 0.0
+        """When the main thread last ran the handler. A flag could be cleared before it is read."""
         self._catch_up = catch_up
         self.thread, self._pid = threading.get_ident(), os.getpid()
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
@@ -105,9 +106,8 @@ class Interrupter:
             self._leave()  # Off the main thread, one exception may have been on its way.
 
     def probe(self) -> None:
-        """Asks whether the thread runs: `progressed()` will say."""
+        """Has the main thread run the handler at its next bytecode."""
         if self.on_main:
-            self.answered = False
             _thread.interrupt_main(_SIGNAL)
 
     def run_when_safe(self, errand: Callable[[], None]) -> None:
@@ -115,9 +115,10 @@ class Interrupter:
         self._errand = errand
         self.probe()
 
-    def progressed(self) -> bool:
+    def progressed(self, since: float) -> bool:
+        """Off the main thread, since the last call."""
         if self.on_main:
-            return self.answered
+            return self.answered_at >= since
         before, self._cpu_time = self._cpu_time, time.clock_gettime_ns(self._cpu_clock)
         return self._cpu_time != before
 
@@ -155,7 +156,8 @@ class Interrupter:
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         # Our own wait on the user's store runs bytecode, but is no more progress than torch's.
-        self.answered |= not any(entry.f_code.co_filename == _POLLING for entry in stack(frame))
+        if not any(entry.f_code.co_filename == _POLLING for entry in stack(frame)):
+            self.answered_at = time.monotonic()
         if self._handling or os.getpid() != self._pid or not self._inside or _is_own(frame):
             return
         errand, self._errand = self._errand, None

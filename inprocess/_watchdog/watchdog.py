@@ -46,7 +46,8 @@ class Watchdog:
         self._lock = threading.Lock()
         self._pulse, self._pauses = Pulse(), Pauses()
         self._since = self._next_tick = time.monotonic()
-        self._asked: float | None = None
+        self._asked = 0.0
+        """When the probe was sent that may still await its answer."""
         self._frozen: float | None = None
         self._ctrl_c_at = math.inf
         self._held = self._closing = self._covered = False
@@ -139,8 +140,8 @@ class Watchdog:
 
     def blocked(self) -> float:
         """Seconds without a bytecode, whatever excuses it."""
-        running = self._asked is None or self._interrupter.answered
-        return 0.0 if running else time.monotonic() - (self._asked or 0.0)
+        now = time.monotonic()
+        return now - self._ran(now)
 
     def _make_timers(self, stack: contextlib.ExitStack) -> None:
         first, grace = self._config.rank_termination_signal, self._config.termination_grace_time
@@ -174,9 +175,18 @@ class Watchdog:
         pulse = self._pulse
         if pulse.excused or pulse.covered or self._held:
             return now
-        answered = self._interrupter.answered and self._interrupter.on_main
-        ran = now if self._asked is None or answered else self._asked
-        return max(self._since, pulse.resumed, min(ran, pulse.pinged or now))
+        return max(self._since, pulse.resumed, min(self._ran(now), pulse.pinged or now))
+
+    def _ran(self, now: float) -> float:
+        asked = self._asked
+        return now if self._interrupter.answered_at >= asked else asked
+
+    def _ask(self) -> bool:
+        """Returns whether the last probe was answered."""
+        if ran := self._interrupter.progressed(self._asked):
+            self._asked = time.monotonic()
+        self._interrupter.probe()
+        return ran
 
     def _deadlines(self, now: float) -> tuple[float, float]:
         """When the rank counts as stalled, and when it is killed."""
@@ -212,20 +222,18 @@ class Watchdog:
         while not self._closing:
             if poller.poll(max(0.0, self._next_tick - time.monotonic()) * 1000):
                 self._hear(os.read(bell, 4096))
-            if (now := time.monotonic()) >= self._next_tick:
-                self._check(now)
+            if time.monotonic() >= self._next_tick:
+                self._check()
 
     def _hear(self, signals: bytes) -> None:
         handler = signal.getsignal(signal.SIGINT)
         if signal.SIGINT in signals and handler is signal.default_int_handler:
             self._ctrl_c_at = min(self._ctrl_c_at, time.monotonic() + _CTRL_C_PATIENCE)
-            self._interrupter.probe()
+            self._ask()
 
-    def _check(self, now: float) -> None:
+    def _check(self) -> None:
         with self._lock:
-            ran = self._interrupter.progressed()
-            self._asked = now if ran or self._asked is None else self._asked
-            self._interrupter.probe()
+            ran, now = self._ask(), time.monotonic()
             if self.debugging != self._interrupter.in_debugger():
                 self.debugging = not self.debugging
                 self._restart(now)

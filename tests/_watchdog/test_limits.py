@@ -318,6 +318,19 @@ def test_gil_may_be_taken_right_after_progress(run, before):
     assert job.codes == {0: 0}
 
 
+def test_probe_from_another_thread_does_not_erase_an_answer(run):
+    """The link thread probes when it has been held up, and may get the GIL before the watchdog."""
+
+    def train(me, call):
+        guard = call._attempt._rank.guard
+        time.sleep(1.7)  # The watchdog's probe waits for its answer meanwhile.
+        signal.signal(signal.SIGRTMIN + 8, lambda *_: None)  # As if the next were not yet answered.
+        guard.interrupter.probe()
+        return guard.watchdog.blocked()
+
+    assert run(train, size=1, soft_timeout=5).returned[0] < 1
+
+
 @pytest.mark.parametrize("pause", ["checkpoint", "excuse"])
 def test_clock_stands_still_while_a_rank_waits_or_is_excused(run, pause):
     def train(me, call):
