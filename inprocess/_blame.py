@@ -18,6 +18,7 @@ from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
 _log = logging.getLogger("inprocess")
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_TRACE = 8000
+_NUMBER = re.compile(r"\d+")
 
 
 def is_echo(error: BaseException) -> bool:
@@ -156,5 +157,5 @@ def _signature(error: BaseException) -> str:
     if errors.is_out_of_memory(error):
         place, message = [], ""
     elif errors.is_broken_wait(error):
-        message = re.sub(r"\d+", "", message)  # Ports differ from one attempt to the next.
+        message = _NUMBER.sub("", message)  # Ports differ from one attempt to the next.
     return hashlib.sha256(ascii((type(error), place, message)).encode()).hexdigest()[:16]

@@ -25,7 +25,8 @@ class Collector:
         if not self._may_freeze:
             yield
             return
-        gc.collect()
+        # A full pass writes to every object, so a forked rank would copy its parent's whole heap.
+        gc.collect(2 if torch.cuda.is_initialized() else 1)
         gc.freeze()
         try:
             yield

@@ -5,35 +5,29 @@ Python's `socket` is no help here: wrapping a descriptor may switch it to non-bl
 
 import contextlib
 import ctypes
-import ipaddress
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterable
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.PyDLL(None)  # None of these calls blocks, so handing the GIL over would only cost.
+_Address = ctypes.c_char * 28  # A `sockaddr_in6`.
 
 
-def descriptors(kind: str) -> list[int]:
-    """Those whose link in /proc starts with `kind`."""
-    found = []
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith(kind):
-                found.append(int(name))
-    return found
+def descriptors() -> list[int]:
+    """Of every kind. What follows answers `None` for any that is not an internet socket."""
+    return list(map(int, os.listdir("/proc/self/fd")))
 
 
 def _endpoint(ask: Callable[..., int], fd: int) -> tuple[str, int] | None:
-    buffer = ctypes.create_string_buffer(128)
-    if ask(fd, buffer, ctypes.byref(ctypes.c_uint(128))) != 0:
+    if ask(fd, address := _Address(), ctypes.byref(ctypes.c_uint(len(address)))) != 0:
         return None
-    raw, family = buffer.raw, ctypes.c_ushort.from_buffer(buffer).value
-    port = int.from_bytes(raw[2:4], "big")
+    raw = address.raw
+    family, port = int.from_bytes(raw[:2], sys.byteorder), int.from_bytes(raw[2:4], "big")
     if family == socket.AF_INET:
-        return str(ipaddress.IPv4Address(raw[4:8])), port
+        return socket.inet_ntoa(raw[4:8]), port
     if family == socket.AF_INET6:
-        address = ipaddress.IPv6Address(raw[8:24])
-        return str(address.ipv4_mapped or address), port
+        return socket.inet_ntop(family, raw[8:24]).removeprefix("::ffff:"), port
     return None
 
 

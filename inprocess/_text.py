@@ -15,7 +15,8 @@ def ranks(numbers: Iterable[int]) -> str:
 
 def one_line(text: str, limit: int = 500) -> str:
     """Makes a user's text safe for a log line: no line breaks, no terminal controls."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    if not (shown := text[:limit]).isprintable():
+        shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
     return shown + ("..." if len(text) > limit else "")
 
 

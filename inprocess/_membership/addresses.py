@@ -133,7 +133,7 @@ def listen_for_meeting(address: str, port: int) -> socket.socket:
 
 def is_listening_here(port: int) -> bool:
     """The script may host a store of its own on `MASTER_PORT`; the meeting then shares it."""
-    return any(_sockets.listening_port(fd) == port for fd in _sockets.descriptors("socket:"))
+    return any(_sockets.listening_port(fd) == port for fd in _sockets.descriptors())
 
 
 def answers(address: str, port: int, timeout: float) -> bool:

@@ -16,6 +16,8 @@ _BROKEN = re.compile(
     rf"gloo/transport/|Gloo connectFullMesh failed|{ABORTED}|NCCL (error|communicator was aborted)"
     r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
 )
+_TIMED_OUT = re.compile("Timed out|wait timeout|barrier_timeout")
+_NO_MEMORY = re.compile("out of memory|DefaultCPUAllocator: can't allocate memory")
 _TORCH = os.path.dirname(torch.__file__)
 _WAITS = (
     *(os.path.join(_TORCH, part) for part in ("distributed", "nn/parallel", "autograd", "futures")),
@@ -36,7 +38,7 @@ def is_broken_wait(error: BaseException) -> bool:
 
 def is_timeout(error: BaseException) -> bool:
     """Of a broken wait: whether it ran into a timeout of its own, rather than lost its peer."""
-    return bool(re.search("Timed out|wait timeout|barrier_timeout", _text.message_of(error)))
+    return bool(_TIMED_OUT.search(_text.message_of(error)))
 
 
 def is_checkpoint_error(error: BaseException) -> bool:
@@ -47,8 +49,7 @@ def is_checkpoint_error(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    pattern = "out of memory|DefaultCPUAllocator: can't allocate memory"
-    return isinstance(error, RuntimeError) and bool(re.search(pattern, _text.message_of(error)))
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(_text.message_of(error)))
 
 
 def is_waiting(frame: FrameType) -> bool:

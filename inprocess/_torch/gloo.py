@@ -13,7 +13,6 @@ address is an error and not a crash. If anything here does not match, nothing is
 `hard_timeout` remains the backstop.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -62,6 +61,7 @@ class Gloo:
         self._shut_at: dict[_Pair, float] = {}
         self._sleepers: set[tuple[str, int]] = set()
         self._lock = threading.Lock()
+        vtables()  # Now, and not in the first restart.
 
     def break_waits(self) -> bool:
         """One round. Returns whether it found nothing left to break."""
@@ -92,6 +92,15 @@ def _own_task() -> str:
     return os.readlink("/proc/thread-self").rpartition("/")[2]
 
 
+def _read(path: str) -> str:
+    """Without `open()`, whose extra system calls each hand the GIL to another thread."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(file, 1 << 16), b"")).decode()
+    finally:
+        os.close(file)
+
+
 def _peek(address: int, size: int) -> bytes:
     memory = os.open("/proc/self/mem", os.O_RDONLY)
     try:
@@ -105,23 +114,36 @@ def _word(address: int) -> int:
 
 
 def _pair_around(handler: int) -> int | None:
-    """The two words before a vtable give the offset of the whole object, and its type."""
     try:
-        offset, kind = struct.unpack("qP", _peek(_word(handler) - 16, 16))
-        return handler + offset if _peek(_word(kind + 8), len(_PAIR)) == _PAIR.encode() else None
+        offset = _offset_of_pair(_word(handler))
     except (OSError, OverflowError, struct.error):
         return None
+    return None if offset is None else handler + offset
+
+
+@functools.lru_cache(maxsize=64)
+def _offset_of_pair(vtable: int) -> int | None:
+    """The two words before a vtable give the offset of the whole object, and its type."""
+    offset, kind = struct.unpack("qP", _peek(vtable - 16, 16))
+    return int(offset) if _peek(_word(kind + 8), len(_PAIR)) == _PAIR.encode() else None
 
 
 def _pairs() -> list[_Pair]:
     """Gloo gives epoll the address of the object that handles each socket."""
     found = []
-    for epoll in _sockets.descriptors("anon_inode:[eventpoll]"):
-        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{epoll}") as file:
-            for fd, handler, inode in _WATCHED.findall(file.read()):
-                if int(handler, 16) != int(fd) and (address := _pair_around(int(handler, 16))):
-                    found.append(_Pair(int(fd), int(inode, 16), address))
+    for epoll in _sockets.descriptors():
+        for fd, handler, inode in _watched_by(epoll):
+            if int(handler, 16) != int(fd) and (address := _pair_around(int(handler, 16))):
+                found.append(_Pair(int(fd), int(inode, 16), address))
     return found
+
+
+def _watched_by(fd: int) -> list[tuple[str, str, str]]:
+    try:
+        is_epoll = os.readlink(f"/proc/self/fd/{fd}") == "anon_inode:[eventpoll]"
+        return _WATCHED.findall(_read(f"/proc/self/fdinfo/{fd}")) if is_epoll else []
+    except OSError:
+        return []
 
 
 @functools.cache
@@ -152,8 +174,7 @@ def vtables() -> dict[int, str]:
 
 def _sleeps_in(task: str) -> tuple[str, int] | None:
     try:
-        with open(f"/proc/self/task/{task}/syscall") as file:
-            call = file.read().split()
+        call = _read(f"/proc/self/task/{task}/syscall").split()
         # Condition variables wait with FUTEX_WAIT_BITSET; a thread that waits for a mutex does not.
         if call[0] != _FUTEX or int(call[2], 16) & 0x7F != 9:
             return None
@@ -161,8 +182,10 @@ def _sleeps_in(task: str) -> tuple[str, int] | None:
         words = _words_before(futex)
     except (OSError, IndexError):
         return None
+    if (known := vtables()).keys().isdisjoint(words):
+        return None
     for distance, word in enumerate(reversed(words), 1):
-        if kind := vtables().get(word):
+        if kind := known.get(word):
             start = futex - 8 * distance
             size = ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(start))
             return (kind, start) if futex < start + size else None

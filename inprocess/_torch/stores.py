@@ -85,7 +85,7 @@ class AttemptStore:
 
     def break_waits(self) -> None:
         """Goes by the server's address, so that it reaches clones and others' clients too."""
-        for fd in _sockets.descriptors("socket:"):
+        for fd in _sockets.descriptors():
             if self._is_client(fd):
                 _sockets.shut_down(fd, self._is_client)
 
@@ -136,12 +136,12 @@ def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) 
     if port and not given.get("is_master"):
         timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
         poll(lambda: addresses.answers(host, port, 1), timeout, what, aborting)
-    before = {fd for fd in _sockets.descriptors("socket:") if _dials(port, fd)}
+    before = {fd for fd in _sockets.descriptors() if _dials(port, fd)}
     try:
         call_within(functools.partial(init, **given), None, "TCPStore()")
     except BaseException:
         # The half-built store is nobody's yet; failing it frees its port for the next attempt.
-        for fd in set(_sockets.descriptors("socket:")) - before:
+        for fd in set(_sockets.descriptors()) - before:
             _sockets.shut_down(fd, functools.partial(_dials, port))
         raise
 

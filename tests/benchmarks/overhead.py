@@ -16,7 +16,7 @@ from tests.benchmarks import peers
 from tests.benchmarks.restart import in_new_jobs
 from tests.harness import wrapped
 
-IDLE_SECONDS, STEP, BLOCKS = 10, 0.01, 12
+CALL_SECONDS, IDLE_SECONDS, STEP, BLOCKS = 5, 10, 0.01, 12
 WRAPPERS = {
     "inprocess": wrapped,
     "NVIDIA, defaults": functools.partial(peers.nvidia, setting="defaults"),
@@ -29,12 +29,36 @@ CALLS = {
 }
 
 
+class Bare:
+    """The least that Python can do: a ping reads the clock, and so does each end of a section."""
+
+    def ping(self):
+        self.at = time.monotonic()
+
+    def __exit__(self, kind, error, frames):
+        self.at = time.monotonic()
+
+    def section(self, name):
+        return self
+
+    __enter__ = ping
+
+
 def calls(me, call):
-    return {
-        name: min(timeit.repeat(code, globals={"call": call}, number=20_000, repeat=9)) / 20_000
+    """The best of many short runs, spread over seconds, since a shared core's speed drifts."""
+    timers = {
+        name: timeit.Timer(code, globals={"call": call})
         for name, code in CALLS.items()
         if hasattr(call, name)
     }
+    best, end = dict.fromkeys(timers, 1.0), time.monotonic() + CALL_SECONDS
+    while time.monotonic() < end:
+        best = {name: min(best[name], timer.timeit(2000) / 2000) for name, timer in timers.items()}
+    return best
+
+
+def show_calls(name, times):
+    print(f"{name}:", ", ".join(f"{call} {took * 1e6:.2f} us" for call, took in times.items()))
 
 
 def cpu_seconds(process):
@@ -58,7 +82,9 @@ def under(wrap, train, size):
 
     def measure(jobs):
         job = jobs.spawn(lambda me: wrap(me, lambda *a: me.log("result", value=train(*a))), size)
-        time.sleep(2 + IDLE_SECONDS * (train is idles))  # Looking often would take a core.
+        time.sleep(
+            2 + (IDLE_SECONDS if train is idles else CALL_SECONDS)
+        )  # Looking often would take a core.
         job.await_event("result", size)
         return job.by_rank("result", "value")
 
@@ -120,12 +146,10 @@ def footprint():
 
 
 def main():
+    show_calls("bare Python", calls(None, Bare()))
     for name, wrap in list(WRAPPERS.items())[: 1 if "--alone" in sys.argv else None]:
         if name != "NVIDIA, tuned":
-            times = under(wrap, calls, 1)[0]
-            print(
-                f"{name}:", ", ".join(f"{call} {took * 1e6:.2f} us" for call, took in times.items())
-            )
+            show_calls(name, under(wrap, calls, 1)[0])
         shares, helpers = zip(*under(wrap, idles, 4).values(), strict=True)
         share, helper = statistics.mean(shares), statistics.mean(helpers) / 2**20
         print(f"{name}: idle at {share:.3%} of a core a rank", end=" ")

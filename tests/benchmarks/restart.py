@@ -1,5 +1,6 @@
 """Time from a fault to the slowest rank's first collective, beside the floor and the peers."""
 
+import collections
 import functools
 import os
 import statistics
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from tests.benchmarks import peers
 from tests.harness import Jobs, die, throw, wrapped
 
-RANKS, ROUNDS, PEER_ROUNDS = 4, 15, 3
+RANKS, ROUNDS, PEERS_EVERY = 4, 15, 5
 CASES = {"exception": (throw, 1), "SIGKILL": (die, 1), "SIGKILL of rank 0": (die, 0)}
 
 
@@ -59,16 +60,16 @@ def torchrun(tuned, jobs, fault, victim):
 
 
 def contenders():
-    """Each with the cases that apply to it."""
-    yield "inprocess", functools.partial(in_process, wrapped), list(CASES), ROUNDS
+    """Each with the cases that apply to it, and the rounds from one of its turns to the next."""
+    yield "inprocess", functools.partial(in_process, wrapped), list(CASES), 1
     if "--alone" in sys.argv:
         return
     for setting in "defaults", "frames released", "tuned":
         once = functools.partial(in_process, functools.partial(peers.nvidia, setting=setting))
-        yield f"NVIDIA, {setting}", once, list(CASES)[: 2 + (setting == "tuned")], PEER_ROUNDS
+        yield f"NVIDIA, {setting}", once, list(CASES)[: 2 + (setting == "tuned")], PEERS_EVERY
     for tuned, setting in enumerate(["defaults", "tuned"]):
-        yield f"torchft, {setting}", functools.partial(torchft, tuned), ["SIGKILL"], PEER_ROUNDS
-        yield f"torchrun, {setting}", functools.partial(torchrun, tuned), ["SIGKILL"], PEER_ROUNDS
+        yield f"torchft, {setting}", functools.partial(torchft, tuned), ["SIGKILL"], PEERS_EVERY
+        yield f"torchrun, {setting}", functools.partial(torchrun, tuned), ["SIGKILL"], PEERS_EVERY
 
 
 def in_new_jobs(measure, *arguments):
@@ -81,19 +82,24 @@ def in_new_jobs(measure, *arguments):
 
 
 def main():
-    print(f"{'floor':<44} {(bare := in_new_jobs(floor)) * 1000:7.1f} ms")
-    for name, once, cases, rounds in contenders():
-        for case in cases:
-            times = []
-            while len(times) < rounds and None not in times:
-                times.append(in_new_jobs(once, *CASES[case]))
-            if None in times:
-                print(f"{name:<25} {case:<18} not back after 20 s, in round {len(times)}")
-            else:
-                took = statistics.median(times)
-                print(
-                    f"{name:<25} {case:<18} {took * 1000:7.1f} ms  {took / bare:.2f} of the floor"
-                )
+    """The contenders take turns, with the floor among them, since a machine's speed drifts."""
+    times = collections.defaultdict(list)
+    for round_ in range(ROUNDS):
+        times["floor", ""].append(in_new_jobs(floor))
+        for name, once, cases, every in contenders():
+            for case in cases * (round_ % every == 0):
+                times[name, case].append(in_new_jobs(once, *CASES[case]))
+    bare = statistics.median(times["floor", ""])
+    for (name, case), all_rounds in times.items():
+        print(f"{name:<25} {case:<18}", end="")
+        if back := [seconds for seconds in all_rounds if seconds]:
+            took, spread = (
+                statistics.median(back),
+                f"{min(back) * 1e3:.0f} to {max(back) * 1e3:.0f}",
+            )
+            print(f"{took * 1e3:7.1f} ms ({spread}), {took / bare:.2f} of the floor", end=" ")
+        missing = len(all_rounds) - len(back)
+        print(f"not back after 20 s in {missing} of {len(all_rounds)}" if missing else "")
 
 
 if __name__ == "__main__":

@@ -101,7 +101,8 @@ class Quiet:
 
 def coordinate(me, listener, size):
     """Rank 0, with a real session and a real store for each attempt."""
-    session = Session(listener, "job", local(size), Contacts((peer(0),)), TIMING, Rules(), Quiet())
+    rules = Rules(end_on_same_exception=False)
+    session = Session(listener, "job", local(size), Contacts((peer(0),)), TIMING, rules, Quiet())
     for attempt in range(-1, ROUNDS):
         began, answered = time.process_time(), session.member.plan
         session.say(arrival(attempt, ()))
@@ -144,9 +145,8 @@ def over_sockets(jobs, size):
                 f"inprocess/{m.VERSION} job {rank} {half}\n".encode()
             )
             lifelines.append(sock) if half == "lifeline" else mails.update({sock.fileno(): sock})
-    all_hear(mails, "Offer")
-    for rank, mail in enumerate(mails.values(), 1):
-        mail.sendall(encode(join(rank, size)) + b"\n")
+        all_hear({sock.fileno(): sock}, "Offer")  # The coordinator gives a greeting 10 s.
+        sock.sendall(encode(join(rank, size)) + b"\n")
     for attempt in range(-1, ROUNDS):
         for mail in mails.values():
             mail.sendall(encode(arrival(attempt, ())) + b"\n")
