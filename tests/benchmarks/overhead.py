@@ -3,6 +3,7 @@
 import compileall
 import functools
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from pathlib import Path
 
 import psutil
 
+from inprocess import CallWrapper
 from tests.benchmarks import peers
 from tests.benchmarks.restart import in_new_jobs
 from tests.harness import wrapped
 
-CALL_SECONDS, IDLE_SECONDS, STEP, BLOCKS = 5, 10, 0.01, 12
+CALL_SECONDS, IDLE_SECONDS, STEP, STEPS = 5, 10, 0.01, 600
 WRAPPERS = {
     "inprocess": wrapped,
     "NVIDIA, defaults": functools.partial(peers.nvidia, setting="defaults"),
@@ -91,30 +93,31 @@ def under(wrap, train, size):
     return in_new_jobs(measure)
 
 
-def slowdown(jobs):
-    """Blocks of steps take turns with and without the wrapper, since a machine's speed drifts.
+def slowdown(marks, me, call):
+    """The share of a busy step that goes into `marks`, the signal handler and the other threads.
 
-    A step does as much work as fits in its time, and the work that is missing is the slowdown.
+    Timing steps with and without the wrapper would show only the machine's own noise.
     """
 
-    def steps(me, call):
-        gaps = 0.0
-        for step in range(100):
-            began = last = time.perf_counter()
-            if call:
-                with call.section("step"):
-                    call.ping(step)
-                    call.safe_point()
-            while last < began + STEP:
-                before, last = last, time.perf_counter()
-                gaps += last - before if last - before > 2e-6 else 0
-        return gaps / (100 * STEP)
+    def timed(function, *arguments):
+        began = time.perf_counter()
+        function(*arguments)
+        spent.append(time.perf_counter() - began)
 
-    def main(me):
-        pairs = [(wrapped(me, steps), steps(me, None)) for _ in range(BLOCKS)]
-        return statistics.median(inside - outside for inside, outside in pairs)
+    spent, probe = [], signal.SIGRTMIN + 8
+    signal.signal(probe, functools.partial(timed, signal.getsignal(probe)))
+    began, others = time.monotonic(), time.process_time() - time.thread_time()
+    for step in range(STEPS):
+        timed(marks, call, step)
+        while time.monotonic() < began + (step + 1) * STEP:
+            pass
+    return (sum(spent) + time.process_time() - time.thread_time() - others) / (STEPS * STEP)
 
-    return jobs.spawn(main, 1).wait().returned[0]
+
+def all_marks(call, step):
+    with call.section("step"):
+        call.ping(step)
+        call.safe_point()
 
 
 FOOTPRINT = """
@@ -155,7 +158,12 @@ def main():
         print(f"{name}: idle at {share:.3%} of a core a rank", end=" ")
         print(f"({max(shares):.3%} at most), helper process {helper:.0f} MiB")
     print(f"inprocess: {footprint() / 2**20:.1f} MiB more in a rank")
-    print(f"inprocess: a {STEP * 1e3:g} ms step is {in_new_jobs(slowdown):.3%} slower")
+    for name, marks in {
+        "a ping": CallWrapper.ping,
+        "a section and a safe point too": all_marks,
+    }.items():
+        share = under(wrapped, functools.partial(slowdown, marks), 1)[0]
+        print(f"inprocess: a {STEP * 1e3:g} ms step with {name} is {share:.2%} slower")
 
 
 if __name__ == "__main__":

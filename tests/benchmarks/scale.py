@@ -82,14 +82,17 @@ class InMemory:
     def restart(self, attempt):
         """An active rank dies. Returns the coordinator's CPU time, and the bytes."""
         self.bytes, began = 0, time.process_time()
-        self.node.lost(self.ranks.pop(len(self.ranks) // 3), "closed", 0.0)
+        self.node.lost(self.ranks.pop(100 * (attempt + 1)), "closed", 0.0)
         self.regroup(attempt)
         return time.process_time() - began, self.bytes
 
 
-def in_memory(size, policies):
-    job = InMemory(size, policies)
-    return map(statistics.median, zip(*map(job.restart, range(ROUNDS)), strict=True))
+def in_memory(sizes, policies):
+    """The sizes take turns, since a machine's speed drifts."""
+    jobs = [InMemory(size, policies) for size in sizes]
+    rounds = [[job.restart(attempt) for job in jobs] for attempt in range(3 * ROUNDS)]
+    for costs in zip(*rounds, strict=True):
+        yield map(statistics.median, zip(*costs, strict=True))
 
 
 class Quiet:
@@ -194,7 +197,7 @@ def main():
             print(f"{size} simulated ranks on sockets: {protocol * 1e3:.0f} ms of CPU", end=" ")
             print(f"in the coordinator, and {store * 1e3:.0f} ms in its TCPStore")
     for name, policies in POLICIES.items():
-        (small, few), (large, many) = (in_memory(size, policies) for size in (1640, 16384))
+        (small, few), (large, many) = in_memory((1640, 16384), policies)
         print(
             f"16384 simulated ranks in memory, {name}: {large * 1e3:.0f} ms, {many / 1e6:.1f} MB;",
             end=" ",
