@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import time
 from typing import Any
@@ -25,6 +26,7 @@ from inprocess.rank_assignment._chain import Keys
 from inprocess.state import Mode, State
 
 _QUIT_PATIENCE = 5.0
+_WARM_UP_AFTER = 3.0
 _ENDINGS = {
     "abort": RestartAbort,
     "stop": JobStopped,
@@ -183,9 +185,11 @@ class _Job:
     def _all_returned(self) -> bool:
         if self._state.mode is Mode.ACTIVE:
             self._session.say(m.Returned())
-        return isinstance(
-            self._session.wait(lambda member: member.verdict or member.stop), m.Release
-        )
+        elif not self._session.wait(_ending, _WARM_UP_AFTER):
+            # Torch's first optimizer or DDP imports this, which would add seconds to a promotion.
+            importlib.import_module("torch._dynamo")
+            self._rank.collector.collect()
+        return isinstance(self._session.wait(_ending), m.Release)
 
     def _recover(self, attempt: Attempt) -> m.Report:
         attempt.end(aborted=True)
@@ -265,6 +269,10 @@ class _Job:
             first = attempt is None or not attempt.scope.stopping or isinstance(error, SystemExit)
             loss = m.Loss(f"left after {_text.exception(error)}", primary=first)
             session.say(m.Leave(loss, self._report(attempt) if attempt else m.Report()))
+
+
+def _ending(member: Member) -> m.Message | None:
+    return member.verdict or member.stop
 
 
 def _news(answered: m.Plan | None, member: Member) -> m.Message | None:

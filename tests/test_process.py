@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
-from inprocess import _process
-from tests.harness import throw, usual, wrapped
+from inprocess import _job, _process
+from inprocess.rank_assignment import MaxActiveWorldSize
+from tests.harness import die, throw, usual, wrapped
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,21 @@ def test_exception_hook_exits_without_waiting_for_threads():
     )
     assert done.returncode == 1
     assert "ZeroDivisionError" in done.stderr.partition("uncaught exception")[2]
+
+
+def test_waiting_spare_imports_what_an_optimizer_would(jobs):
+    def main(me):
+        asked = _job.importlib = types.SimpleNamespace()
+        asked.import_module = lambda name: me.log("imported", name=name)
+        return wrapped(me, train, rank_assignment=MaxActiveWorldSize(1))
+
+    def train(me, call):
+        if not call.iteration:
+            me.await_event("imported")
+            die()
+        return me.events("imported", me.rank)[0]["name"]
+
+    assert jobs.spawn(main, 2).wait().returned == {1: "torch._dynamo"}
 
 
 def placement():

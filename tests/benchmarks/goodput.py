@@ -23,26 +23,24 @@ def train(me, call):
     memory = call.remember(model=model, optimizer=optimizer)
     end = time.monotonic() + PERIOD
     for _ in itertools.count() if call.iteration < len(FAULTS) else range(1):
-        began = time.monotonic()
-        loss = model(torch.randn(128, 512)).square().mean()
+        loss = model(torch.randn(256, 512)).square().mean()
         if time.monotonic() >= end and me.rank == FAULTS[call.iteration % len(FAULTS)][1]:
             FAULTS[call.iteration][0]()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        worked = time.monotonic()
         memory.commit()
-        me.log("step", step=memory.step, iteration=call.iteration, seconds=worked - began)
+        me.log("step", step=memory.step, iteration=call.iteration)
 
 
 def measure(jobs):
-    """Seen from a rank that lives throughout. A first step counts for no more than a usual one."""
+    """Seen from a rank that lives throughout. Each step counts for the time of a usual one."""
     job = jobs.wrap(train, RANKS + 2, rank_assignment=MaxActiveWorldSize(RANKS))
     time.sleep(PERIOD * len(FAULTS))
     steps = job.wait().events("step", 2)
     assert [event["step"] for event in steps] == list(range(1, len(steps) + 1))
     pairs = list(itertools.pairwise(steps))
-    usual = [b["seconds"] for a, b in pairs if a["iteration"] == b["iteration"]]
+    usual = [b["t"] - a["t"] for a, b in pairs if a["iteration"] == b["iteration"]]
     step = sum(usual) / len(usual)
     return step * len(pairs) / (steps[-1]["t"] - steps[0]["t"]), step
 

@@ -31,7 +31,7 @@ MODES = [
 
 
 def build(kind, layers):
-    dist.init_process_group("gloo")
+    dist.is_initialized() or dist.init_process_group("gloo")
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
     if kind == "fsdp":
@@ -65,38 +65,28 @@ def run(train, ranks=RANKS, **options):
 
 
 def overhead(kind, options, layers, steps):
-    """The time in the hook on `optimizer.step()` and in `commit()`, against the rest of a step.
+    """A model with `remember` and its twin without take turns, since a machine's speed drifts.
 
-    The ranks are lined up before each, or waiting for the slower one would be counted here and
-    not in the next collective, where it is spent without `remember`.
+    Returns the twin's step, the share that is added, and the standard error of that share.
     """
 
     def train(me, call):
-        model, optimizer = build(kind, layers)
-        marks = []
-        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
-        memory = call.remember(model=model, optimizer=optimizer, **options)
-        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
-        own, whole = [], []
-        for _ in range(10 + steps):
+        twins = [build(kind, layers) for _ in range(2)]
+        memory = call.remember(model=twins[0][0], optimizer=twins[0][1], **options)
+        turn = max(2, options.get("every", 1))
+
+        def take_turn(model, optimizer):
             began = time.perf_counter()
-            backward(model, 128)
-            dist.barrier()
-            optimizer.step()
-            dist.barrier()
-            updated = time.perf_counter()
-            memory.commit()
-            ended = time.perf_counter()
-            own.append(marks[-1] - marks[-2] + ended - updated)
-            whole.append(ended - began)
-        every = options.get("every", 1)
-        own, whole = (
-            statistics.median(
-                sum(times[i : i + every]) / every for i in range(10, len(times), every)
-            )
-            for times in (own, whole)
-        )
-        return whole - own, own
+            for _ in range(turn):
+                backward(model, 128)
+                optimizer.step()
+                model is twins[0][0] and memory.commit()
+            return (time.perf_counter() - began) / turn
+
+        times = [[take_turn(*twin) for twin in twins] for _ in range(steps // turn + 2)][2:]
+        step = statistics.mean(without for _, without in times)
+        added = [(remembered - without) / step for remembered, without in times]
+        return step, statistics.mean(added), statistics.stdev(added) / len(added) ** 0.5
 
     return run(train)[0]
 
@@ -184,17 +174,17 @@ def describe(kind, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="of the smaller model")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("tables", nargs="*", default=["time", "memory", "restore"])
     args = parser.parse_args()
     sizes = args.layers, 10 * args.layers
     titles = [f"{weight_bytes(layers) / 2**20:.0f} MiB of weights" for layers in sizes]
     print(f"{RANKS} ranks on {os.cpu_count()} cores, torch {torch.__version__}, AdamW")
     if "time" in args.tables:
-        print(f"\n| {titles[0]} | Step | Added | Ratio |\n|---|---|---|---|")
+        print(f"\n| {titles[0]} | Step | Added |\n|---|---|---|")
         for kind, options in MODES:
-            step, added = overhead(kind, options, args.layers, args.steps)
-            figures = f"{step * 1e3:.0f} ms | {added * 1e3:.1f} ms | {added / step:.1%}"
+            step, added, error = overhead(kind, options, args.layers, args.steps)
+            figures = f"{step * 1e3:.0f} ms | {added:.1%} ± {error:.1%}"
             print(f"| {describe(kind, options)} | {figures} |", flush=True)
     if "memory" in args.tables:
         print(f"\n| Peak, training / rebuilding | {' | '.join(titles)} |\n|---|---|---|")
