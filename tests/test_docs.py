@@ -1,4 +1,4 @@
-"""The docs against the code. Run as a module, it rewrites the two references."""
+"""The docs against the code. Run as a module, it rewrites the two references and the chart."""
 
 import enum
 import importlib
@@ -14,10 +14,12 @@ import inprocess
 from inprocess._values import delay, duration, period
 from inprocess.config import FIELDS
 from inprocess.rank_assignment import LayerFlag
+from tests.benchmarks import chart
 from tests.rank_assignment.job import Job
 
 ROOT = Path(__file__).parents[1]
 OPTIONS, API = ROOT / "docs/options.md", ROOT / "docs/api.md"
+BENCHMARKS, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/restarts.svg"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PRIVATE_FIELDS = "planned_restarts", "speaks", "speaker_was_lost"
 MADE_BY_THE_WRAPPER = "CallWrapper", "Memory", "Timeouts"
@@ -124,6 +126,10 @@ def test_table_of_options_is_current():
     assert OPTIONS.read_text() == options_page(), "run `make docs`"
 
 
+def test_chart_is_current():
+    assert CHART.read_text() == chart.draw(BENCHMARKS.read_text()), "run `make docs`"
+
+
 def test_batch_script_is_the_one_that_is_tested():
     assert (ROOT / "examples/train.sbatch").read_text() in (ROOT / "docs/launchers.md").read_text()
 
@@ -153,3 +159,4 @@ def test_pictures_of_policies(policy, before, after):
 if __name__ == "__main__":
     OPTIONS.write_text(options_page())
     API.write_text(api_page())
+    CHART.write_text(chart.draw(BENCHMARKS.read_text()))
