@@ -1,5 +1,8 @@
 """The `inprocess` command. Its Python names are not public."""
 
+import io
+import sys
+
 import click
 
 from inprocess.cli.doctor import doctor
@@ -16,6 +19,8 @@ def main() -> None:
 
     Example: inprocess run --nproc 4 train.py
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 for command in run, status, drain, report, doctor:

@@ -106,6 +106,13 @@ def test_torn_or_resaved_file_loses_nothing(tmp_path, change, warning):
     assert (result.stdout, result.stderr[: len(warning) or None]) == (whole, warning)
 
 
+def test_text_outside_the_locale_is_escaped(tmp_path):
+    for file in (Path(__file__).parent / "journal-v1").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes().replace(b"raised", "levé".encode()))
+    result = CliRunner(charset="ascii").invoke(main, ["report", str(tmp_path)])
+    assert result.exit_code == 0 and "lev\\xe9" in result.output
+
+
 def test_wrong_path_gets_one_line(tmp_path):
     def complaint(*arguments):
         result = report(*arguments)
