@@ -21,7 +21,7 @@ from inprocess.exception import HealthCheckError
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._monitor import probes
 
-_TORCH_RUN_ON = (2, 13), (2, 14)
+_TORCH_RUN_ON = (2, 11), (2, 14)
 
 
 class Finding(NamedTuple):
