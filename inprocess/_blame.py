@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 import re
 import traceback
 from types import FrameType, TracebackType
@@ -11,12 +10,12 @@ from typing import Literal
 
 from inprocess import _stacks, _text
 from inprocess._membership import messages as m
+from inprocess._origin import is_ours
 from inprocess._torch import errors, nccl
 from inprocess._watchdog.guard import Scope
 from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
 
 _log = logging.getLogger("inprocess")
-_PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_TRACE = 8000
 _NUMBER = re.compile(r"\d+")
 
@@ -118,7 +117,7 @@ class Evidence:
         return text.rstrip().encode(errors="backslashreplace").decode()
 
     def _stack(self) -> str:
-        theirs = [entry for entry in self._where[::-1] if not _is_ours(entry.filename)]
+        theirs = [entry for entry in self._where[::-1] if not is_ours(entry.filename)]
         return "".join(traceback.format_list(theirs)).rstrip()
 
     def release_frames(self) -> None:
@@ -140,13 +139,9 @@ class Evidence:
 
 def _their_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+    while frames and frames.tb_next and is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     return frames
-
-
-def _is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE)
 
 
 def _signature(error: BaseException) -> str:

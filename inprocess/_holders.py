@@ -7,13 +7,11 @@ was rejected: it does not see frozen objects, and a script's globals are frozen.
 import gc
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from inprocess._origin import is_library, is_ours
 
 _Root = tuple[str, object]
 
@@ -48,11 +46,11 @@ def _roots(modules: list[ModuleType]) -> Iterator[_Root]:
     """The user's come first, since those are the ones that the user can change."""
     files = [(str(_names(module).get("__file__") or ""), _names(module)) for module in modules]
     for file, names in files:
-        if names.get("__name__") == "__main__" or (file and not _is_library(file)):
+        if names.get("__name__") == "__main__" or (file and not is_library(file)):
             yield from _globals(names, os.path.basename(file) or "__main__")
     yield from _locals()
     for file, names in files:
-        if not file.startswith(_PACKAGE):
+        if not is_ours(file):
             yield from _globals(names, str(names.get("__name__")))
 
 
@@ -67,14 +65,10 @@ def _locals() -> Iterator[_Root]:
     for innermost in sys._current_frames().values():
         for frame, _ in reversed(list(traceback.walk_stack(innermost))):
             code = frame.f_code
-            if not _is_library(code.co_filename) and code.co_name != "<module>":
+            if not is_library(code.co_filename) and code.co_name != "<module>":
                 place = f"{code.co_name}() in {os.path.basename(code.co_filename)}"
                 for name, value in list(frame.f_locals.items()):
                     yield f"the variable `{name}` of {place}", value
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, _PACKAGE, "<"))
 
 
 def _is_module(item: object) -> bool:

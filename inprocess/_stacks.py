@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import threading
 import time
 import traceback
@@ -15,15 +14,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from inprocess import _text
+from inprocess._origin import is_library
 from inprocess._threads import call_within
 from inprocess._torch import recorder
 from inprocess.config import TimeoutDumpConfig
 
-_LIBRARIES = (
-    os.path.dirname(__file__) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    "<frozen",
-)
 _CUT = b"\n[cut at max_capture_bytes]\n"
 
 
@@ -31,7 +26,7 @@ def place(frames: Sequence[traceback.FrameSummary]) -> str:
     """The user's innermost line and what it called, as `all_reduce at train.py:88`."""
     if not frames:
         return ""
-    own = [i for i, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
+    own = [i for i, frame in enumerate(frames) if not is_library(frame.filename)]
     index = own[0] if own else 0
     called = [frame.name for frame in frames[:index] if frame.name != "wrapper"]
     name, frame = called[-1] if called else frames[index].name, frames[index]

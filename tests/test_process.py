@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from inprocess import _job, _process
+from inprocess import _job, _numa
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, usual, wrapped
 
@@ -65,8 +65,8 @@ def test_numa_bind_with_a_stand_in_for_the_gpu(jobs, tmp_path, monkeypatch, stri
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(_process, "_SYSFS", tmp_path)
-    monkeypatch.setattr(_process, "_gpu_address", lambda: "gpu")
+    monkeypatch.setattr(_numa, "_SYSFS", tmp_path)
+    monkeypatch.setattr(_numa, "_gpu_address", lambda: "gpu")
 
     def main(me):
         before = placement()

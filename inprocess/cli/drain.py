@@ -7,7 +7,7 @@ import click
 from inprocess import _text
 from inprocess._membership import messages as m
 from inprocess._membership.visitor import Visitor
-from inprocess.cli._finding import find, job_options
+from inprocess.cli._locating import find, job_options
 
 
 @click.command()

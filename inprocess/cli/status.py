@@ -11,7 +11,7 @@ from inprocess._membership import messages as m
 from inprocess._membership.card import Card
 from inprocess._membership.visitor import Visitor
 from inprocess.cli import _wording
-from inprocess.cli._finding import find, job_options
+from inprocess.cli._locating import find, job_options
 
 _PATIENCE = 10.0
 
