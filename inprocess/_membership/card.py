@@ -1,6 +1,7 @@
 """How a process outside a job finds it: in a file, or in the descriptors of a local rank."""
 
 import contextlib
+import ctypes
 import glob
 import logging
 import os
@@ -15,6 +16,7 @@ from inprocess._membership import messages as m
 
 FORMAT_VERSION = 1
 _NAME = "inprocess-card"
+_MFD_CLOEXEC = 1
 _LARGEST = 1 << 16
 _PATIENCE = 2.0
 
@@ -63,11 +65,19 @@ def of_local_ranks() -> Iterator[tuple[int, Card]]:
                 yield int(link.split("/")[2]), card
 
 
+def _memory_file() -> int:
+    """Conda's Pythons are built against a glibc too old for them to have `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
+    return fd
+
+
 class Display:
     """Shows a rank's card. The descriptor needs no directory, and is gone with the process."""
 
     def __init__(self, shared: str | None) -> None:
-        self.fd = os.memfd_create(_NAME)
+        self.fd = _memory_file()
         self._shared = Path(shared).absolute() if shared else None
         self._size = 0
         self._writer: threading.Thread | None = None

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -43,10 +44,12 @@ def forget_groups() -> None:
 
 
 def forget_shardings(tensor: Any) -> None:
-    """Meshes of one shape compare equal, so a cache returns the old one's coordinates."""
-    from torch.distributed.tensor import debug
+    """Meshes of one shape compare equal, so a cache returns the old one's coordinates.
 
-    debug._clear_sharding_prop_cache()
+    Torch's own helper for the first two is in its `debug` module, which needs NumPy.
+    """
+    tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    vars(torch._C)["_clear_DTensor_sharding_propagator_cache"]()
     tensor._redistribute._gen_transform_infos.cache_clear()
     tensor._redistribute.clear_redistribute_planner_cache()
 

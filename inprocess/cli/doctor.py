@@ -85,10 +85,11 @@ def _restart() -> Finding:
         script = Path(__file__).with_name("_trial.py")
         done = rehearse(script, nproc=2, inject="exception:rank=1,step=1", env=env, timeout=180)
     except AssertionError as error:
-        lines = str(error).strip().splitlines()
-        return Finding(
-            "FAIL", "restart", f"{lines[0]} {' | '.join(lines[1:][-4:])}", "Fix that error."
-        )
+        why, *lines = str(error).strip().splitlines()
+        # The last lines are often those of a rank that only lost its peer.
+        raised = dict.fromkeys(line for line in lines if re.match(r"[\w.]+Error: ", line))
+        shown = " | ".join(list(raised)[:4] or lines[-4:])
+        return Finding("FAIL", "restart", f"{why} {shown}", "Fix that error.")
     backend = re.findall(r"backend=(\w+)", done.output)[-1]
     took = _wording.span(sum(done.restarts[0]["phases"].values()))
     return Finding("ok", "restart", f"2 ranks on {backend} restarted in {took}")
