@@ -1,6 +1,7 @@
 """Environment variables that last for one wrapped call."""
 
 import os
+import pkgutil
 from collections.abc import Mapping
 
 
@@ -19,3 +20,14 @@ class Environment:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+class Bequest:
+    """Unpickled in another process, it gives that one these variables as they are here."""
+
+    def __init__(self, *names: str) -> None:
+        self._variables = {name: os.environ[name] for name in names if name in os.environ}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Names nothing of ours, since the child has yet to be given its `sys.path`."""
+        return pkgutil.resolve_name, ("os:environ",), None, None, iter(self._variables.items())

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 from tests.harness import Jobs
 
 ON_COLLECTION = "test_reentry.py", "test_leaks.py"
+
+# Ranks are forked from here, and could not use a fork server of ours: the default from Python 3.14.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture

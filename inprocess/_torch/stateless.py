@@ -58,7 +58,6 @@ def _attach(group: Any, name: str, store: dist.Store) -> None:
         options._timeout = _TIMEOUT
         backend = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
     kind = getattr(dist.ProcessGroup.BackendType, name.upper())
-    backend._set_sequence_number_for_group()
     group._set_default_backend(kind)
     for device in ("cpu", "cuda") if name == "gloo" else ("cuda",):
         group._register_backend(torch.device(device), kind, backend)

@@ -1,6 +1,7 @@
 """Each reset, with the proof that its case goes wrong when it is switched off."""
 
 import importlib
+import multiprocessing
 import os
 import sys
 import threading
@@ -118,6 +119,21 @@ def test_persistent_workers_do_not_keep_the_old_rank(run, monkeypatch, on):
         return seen, len(psutil.Process().children())
 
     assert run(train, size=2).returned == {1: [0 if on else 1, 1]}
+
+
+@ON_AND_OFF
+def test_children_of_a_fork_server_do_not_keep_the_old_rank(run, monkeypatch, on):
+    on or monkeypatch.setattr(loaders, "Bequest", nothing)
+
+    def train(me, call):
+        me.up(call)
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            seen = pool.map(os.getenv, ["RANK", "WORLD_SIZE"])
+        me.strike(call, die, victim=0)
+        dist.barrier()
+        return seen
+
+    assert run(train, size=2).returned == {1: ["0", "1"] if on else ["1", "2"]}
 
 
 @ON_AND_OFF
