@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 
 _WORTH_FREEZING = 20  # Modules imported since the last freeze.
+_FROZEN_BY_PYTHON = 1000  # 3.12 keeps a few hundred immortal objects in the frozen generation.
 
 
 class Collector:
     def __init__(self) -> None:
         self._modules = len(sys.modules)
-        self._may_freeze = gc.get_freeze_count() == 0  # Thawing would undo the user's own freeze.
+        # Thawing would undo the user's own freeze.
+        self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -62,7 +62,7 @@ def snapshot():
         "handlers": handlers,
         "wakeup": signal.set_wakeup_fd(-1),
         "environment": dict(os.environ),
-        "gc": (gc.isenabled(), gc.get_freeze_count()),
+        "gc": (gc.isenabled(), gc.get_freeze_count() > 1000),
         "excepthook": sys.excepthook,
         "hooks": (c10d._new_process_group_helper, vars(dist.Store)["get"]),
         "initialized": dist.is_initialized(),
@@ -90,6 +90,15 @@ def test_users_own_gc_freeze_is_kept(jobs):
         gc.freeze()
         wrapped(me, usual(throw, victim=0))
         return gc.get_freeze_count() > 1000
+
+    assert jobs.spawn(main, size=1).wait().returned == {0: True}
+
+
+def test_what_python_itself_froze_does_not_slow_each_restart(jobs):
+    def main(me):
+        count = gc.get_freeze_count
+        gc.get_freeze_count = lambda: max(count(), 375)  # As Python 3.12 starts.
+        return wrapped(me, lambda me, call: count() > 100_000)
 
     assert jobs.spawn(main, size=1).wait().returned == {0: True}
 
