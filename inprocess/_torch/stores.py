@@ -3,6 +3,7 @@
 import functools
 import itertools
 import socket
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,6 +18,7 @@ from inprocess.exception import RestartError
 
 _DEFAULT_TIMEOUT = timedelta(seconds=300)
 _DIAL_TIMEOUT = timedelta(seconds=1)
+_LONGEST_UNDOING = 5.0
 _FOR_EVER = 365 * 86400.0
 
 Test = Callable[[], bool]
@@ -137,13 +139,26 @@ def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) 
         timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
         poll(lambda: addresses.answers(host, port, 1), timeout, what, aborting)
     before = {fd for fd in _sockets.descriptors() if _dials(port, fd)}
+    building = threading.Lock()
+
+    def build() -> None:
+        if building.acquire(blocking=False):  # Unless it has been given up already.
+            try:
+                init(**given)
+            finally:
+                building.release()
+
     try:
-        call_within(functools.partial(init, **given), None, "TCPStore()")
+        call_within(build, None, "TCPStore()")
     except BaseException:
         # The half-built store is nobody's yet; failing it frees its port for the next attempt.
-        for fd in set(_sockets.descriptors()) - before:
-            _sockets.shut_down(fd, functools.partial(_dials, port))
-        raise
+        # A server may have yet to dial itself, and dials again if it is cut off early.
+        deadline = time.monotonic() + (_LONGEST_UNDOING if given.get("is_master") else 0)
+        while True:
+            for fd in set(_sockets.descriptors()) - before:
+                _sockets.shut_down(fd, functools.partial(_dials, port))
+            if building.acquire(timeout=0.005) or time.monotonic() > deadline:
+                raise
 
 
 def _dials(port: int, fd: int) -> bool:

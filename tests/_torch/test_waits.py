@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from inprocess._torch import gloo
+from inprocess._torch import gloo, stores
 from tests.harness import die, free_port, throw, until, usual, wrapped
 
 MB = 1 << 20
@@ -226,6 +226,31 @@ def test_users_store_that_waits_for_its_server_or_its_workers(run, host):
     job = run(train)
     assert job.completed([0, 1, 2])
     assert set(job.returned.values()) == {3}
+
+
+def test_users_store_that_starts_after_the_abort_does_not_keep_its_port(run, monkeypatch):
+    port, construct = free_port(), stores.construct
+
+    def train(me, call):
+        def late(init, given, aborting):
+            def start(**given):
+                me.log("starting")
+                until(aborting)
+                time.sleep(0.1)
+                init(**given)
+
+            construct(start, given, aborting)
+
+        monkeypatch.setattr(stores, "construct", construct if call.iteration else late)
+        if me.rank == 1 and not call.iteration:
+            me.await_event("starting")
+            throw()
+        if me.rank == 0:
+            if call.iteration:
+                time.sleep(0.3)  # Long enough for an abandoned store to take the port.
+            dist.TCPStore("127.0.0.1", port, 1 if call.iteration else 2, True)
+
+    assert len(run(train, size=2).returned) == 2
 
 
 @pytest.mark.parametrize("read", ["inside", "outside"])
