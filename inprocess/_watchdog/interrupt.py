@@ -64,6 +64,7 @@ class Demand:
     seen: int = 0
     """How many exceptions it has been seen with. All but the last, it swallowed."""
     last: BaseException | None = None
+    trips: int = 0
 
 
 class Interrupter:
@@ -176,7 +177,11 @@ class Interrupter:
         if demand.seen > _MOST_SWALLOWED:
             # A loop that swallows everything: trip the signal again, with no call after it that
             # would run the handler here, so that the next one lands outside the loop's `try`.
+            # Python 3.12 counts the jump out of a handler as inside, so every third is let pass.
+            demand.trips += 1
             for _ in map(_thread.interrupt_main, [_SIGNAL]):
+                if demand.trips % 3 == 0:
+                    return
                 raise error
         raise error
 
