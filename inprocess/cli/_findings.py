@@ -21,7 +21,7 @@ from inprocess.exception import HealthCheckError
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._monitor import probes
 
-_TORCH_RUN_ON = (2, 11), (2, 14)
+_TORCH_RUN_ON = "2.11", "2.12", "2.13", "2.14", "2.16"
 
 
 class Finding(NamedTuple):
@@ -40,12 +40,12 @@ def versions() -> Iterator[Finding]:
         yield Finding("FAIL", "torch", _text.exception(error), "Install torch.")
         return
     found, dist = f"torch {torch.__version__}", torch.distributed
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    release = ".".join(re.findall(r"\d+", torch.__version__)[:2])
     if not dist.is_available():
         yield Finding("FAIL", "torch", f"{found} lacks torch.distributed", "Install a full build.")
-    elif not _TORCH_RUN_ON[0] <= release <= _TORCH_RUN_ON[1]:
-        known = " to ".join(".".join(map(str, end)) for end in _TORCH_RUN_ON)
-        yield Finding("warn", "torch", f"{found} has not been tested", f"Use {known}, or rehearse.")
+    elif release not in _TORCH_RUN_ON:
+        fix = f"Rehearse your job, or use one of {', '.join(_TORCH_RUN_ON)}."
+        yield Finding("warn", "torch", f"{found} has not been tested", fix)
     else:
         nccl = "NCCL" if dist.is_nccl_available() else "no NCCL"
         yield Finding("ok", "torch", f"{found}, {nccl}, {torch.cuda.device_count()} GPUs")
