@@ -13,10 +13,12 @@ address is an error and not a crash. If anything here does not match, nothing is
 `hard_timeout` remains the backstop.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
+import select
 import struct
 import threading
 import time
@@ -28,7 +30,10 @@ import torch
 
 from inprocess import _sockets
 
-_PAIR, _BUFFER = "N4gloo9transport3tcp4PairE", "N4gloo9transport3tcp13UnboundBufferE"
+_TCP = "N4gloo9transport3tcp"
+_PAIR, _BUFFER, _LISTENER = f"{_TCP}4PairE", f"{_TCP}13UnboundBufferE", f"{_TCP}8ListenerE"
+_HANDSHAKES = "16ConnectOperationE", "18ReadValueOperationIlEE", "19WriteValueOperationIlEE"
+_HANDLERS = {_PAIR, _LISTENER, *(_TCP + name for name in _HANDSHAKES)}
 _CLOSE_PAIR = "_ZN4gloo9transport3tcp4Pair5closeEv"
 _FAIL_BUFFER = (
     "_ZN4gloo9transport3tcp13UnboundBuffer15signalExceptionENSt15__exception_ptr13exception_ptrE"
@@ -36,16 +41,18 @@ _FAIL_BUFFER = (
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(os.uname().machine)
 _LARGEST_OBJECT = 2048
 _LINGER = 0.02
-_WATCHED = re.compile(r"tfd:\s*(\d+) .* data:\s*(\w+) .* ino:(\w+)")
+_WATCHED = re.compile(r"tfd:\s*(\d+) events:\s*(\w+) data:\s*(\w+) .* ino:(\w+)")
 
 ABORTED = "inprocess: this Gloo operation was aborted, because the attempt has ended"
 
 
-class _Pair(NamedTuple):
-    """Gloo's end of a connection to one peer."""
+class _Socket(NamedTuple):
+    """One that Gloo waits on, and the object that handles it. A pair is a connection to a peer."""
 
+    epoll: int
     fd: int
     inode: int
+    kind: str
     address: int
 
     def owns(self, fd: int) -> bool:
@@ -56,35 +63,46 @@ class Gloo:
     """Acts on groups made after it, and leaves earlier ones, and all other sockets, alone."""
 
     def __init__(self) -> None:
-        self._old_sockets = {pair.inode for pair in _pairs()}
+        self._old_sockets = {socket.inode for socket in _watched()}
         self._old_threads = set(os.listdir("/proc/self/task")) - {_own_task()}
-        self._shut_at: dict[_Pair, float] = {}
-        self._sleepers: set[tuple[str, int]] = set()
+        self._shut_at: dict[_Socket, float] = {}
+        self._sleepers: dict[tuple[str, int], float] = {}
         self._lock = threading.Lock()
         vtables()  # Now, and not in the first restart.
 
     def break_waits(self) -> bool:
         """One round. Returns whether it found nothing left to break."""
         with self._lock:
-            pairs = [pair for pair in _pairs() if pair.inode not in self._old_sockets]
+            sockets = [socket for socket in _watched() if socket.inode not in self._old_sockets]
             now = time.monotonic()
-            self._shut_at = {pair: self._shut_at.get(pair, now) for pair in pairs}
-            for pair, since in self._shut_at.items():
-                _sockets.shut_down(pair.fd, pair.owns)
-                if now - since > _LINGER and vtables() and pair in _pairs():
-                    _fail(_PAIR, pair.address)
-            if pairs:
-                self._sleepers = set()
+            self._shut_at = {s: self._shut_at.get(s, now) for s in sockets if s.kind != _LISTENER}
+            for socket, since in self._shut_at.items():
+                _sockets.shut_down(socket.fd, socket.owns)
+                lingers = socket.kind == _PAIR and now - since > _LINGER
+                if lingers and vtables() and socket in _watched():
+                    _fail(_PAIR, socket.address)
+            if self._shut_at:
+                self._sleepers = {}
                 return False
-            return self._wake_stranded()
+            return self._wake_stranded(sockets, now)
 
-    def _wake_stranded(self) -> bool:
+    def _wake_stranded(self, listeners: list[_Socket], now: float) -> bool:
         """With no socket left, nothing else can wake a sleeper and free its object under us."""
         tasks = set(os.listdir("/proc/self/task")) - self._old_threads
         sleepers = {found for task in tasks if (found := _sleeps_in(task))}
-        for kind, address in sleepers & self._sleepers:  # Seen twice, so not merely passing.
-            _fail(kind, address)
-        self._sleepers = sleepers - self._sleepers
+        before, self._sleepers = self._sleepers, {}
+        if listeners and any(kind == _PAIR for kind, _ in sleepers):
+            # Gloo would hand a late connection to the failed pair, and then end the process.
+            for listener in listeners:
+                _deafen(listener)
+            return False
+        for sleeper in sleepers:
+            since = before.get(sleeper, now)
+            # Seen twice, so not merely passing. A handshake may be between two of its steps.
+            if now - since > (_LINGER if sleeper[0] == _PAIR else 0):
+                _fail(*sleeper)
+            else:
+                self._sleepers[sleeper] = since
         return not sleepers
 
 
@@ -113,37 +131,50 @@ def _word(address: int) -> int:
     return int(struct.unpack("P", _peek(address, 8))[0])
 
 
-def _pair_around(handler: int) -> int | None:
+def _object_around(handler: int) -> tuple[str, int] | None:
     try:
-        offset = _offset_of_pair(_word(handler))
+        kind, offset = _type_of(_word(handler))
     except (OSError, OverflowError, struct.error):
         return None
-    return None if offset is None else handler + offset
+    return (kind, handler + offset) if kind in _HANDLERS else None
 
 
 @functools.lru_cache(maxsize=64)
-def _offset_of_pair(vtable: int) -> int | None:
+def _type_of(vtable: int) -> tuple[str, int]:
     """The two words before a vtable give the offset of the whole object, and its type."""
     offset, kind = struct.unpack("qP", _peek(vtable - 16, 16))
-    return int(offset) if _peek(_word(kind + 8), len(_PAIR)) == _PAIR.encode() else None
+    return _peek(_word(kind + 8), 64).partition(b"\0")[0].decode("latin-1"), offset
 
 
-def _pairs() -> list[_Pair]:
+def _watched() -> list[_Socket]:
     """Gloo gives epoll the address of the object that handles each socket."""
-    found = []
-    for epoll in _sockets.descriptors():
-        for fd, handler, inode in _watched_by(epoll):
-            if int(handler, 16) != int(fd) and (address := _pair_around(int(handler, 16))):
-                found.append(_Pair(int(fd), int(inode, 16), address))
-    return found
+    return [socket for epoll in _sockets.descriptors() for socket in _watched_by(epoll)]
 
 
-def _watched_by(fd: int) -> list[tuple[str, str, str]]:
+def _watched_by(epoll: int) -> list[_Socket]:
     try:
-        is_epoll = os.readlink(f"/proc/self/fd/{fd}") == "anon_inode:[eventpoll]"
-        return _WATCHED.findall(_read(f"/proc/self/fdinfo/{fd}")) if is_epoll else []
+        if os.readlink(f"/proc/self/fd/{epoll}") != "anon_inode:[eventpoll]":
+            return []
+        entries = _WATCHED.findall(_read(f"/proc/self/fdinfo/{epoll}"))
     except OSError:
         return []
+    return [
+        _Socket(epoll, int(fd), int(inode, 16), *found)
+        for fd, events, handler, inode in entries
+        if int(events, 16) & (select.EPOLLIN | select.EPOLLOUT) and int(handler, 16) != int(fd)
+        if (found := _object_around(int(handler, 16)))
+    ]
+
+
+def _deafen(listener: _Socket) -> None:
+    """Gloo ends the process if its listener is shut down or unregistered; this asks for no event.
+
+    The handler's address is lost, and is not needed again. The epoll descriptor's number may be
+    reused, so the check runs on a copy.
+    """
+    with contextlib.suppress(OSError), select.epoll.fromfd(os.dup(listener.epoll)) as epoll:
+        if listener._replace(epoll=epoll.fileno()) in _watched_by(epoll.fileno()):
+            epoll.modify(listener.fd, 0)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -48,6 +49,35 @@ def test_gloo_wait(run, wait, lazy, fault):
     job = run(train, env={"TORCH_GLOO_LAZY_INIT": lazy})
     assert job.completed([0, 1, 2] if fault is throw else [0, 2])
     assert job.last["cause"][1] == [1]
+
+
+def test_connection_that_comes_after_the_abort(run):
+    def ports():
+        return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    def dial_as_a_late_peer(port):
+        for sequence in range(2):
+            with socket.create_connection(("127.0.0.1", port)) as late:
+                late.sendall(sequence.to_bytes(8, sys.byteorder))
+
+    def train(me, call):
+        before = ports()
+        dist.init_process_group("gloo")
+        if call.iteration:
+            return me.up(call)
+        # Which side dials depends on the ports, so among this many some are waiting.
+        groups = [dist.new_group() for _ in range(12)]
+        me.strike(call, throw)
+        works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]
+        try:
+            works[0].wait()
+        finally:
+            until(lambda: all(work.is_completed() for work in works))
+            for port in ports() - before:
+                dial_as_a_late_peer(port)
+            time.sleep(0.2)  # For Gloo to act on them, which it must not.
+
+    assert run(train, size=2, env={"TORCH_GLOO_LAZY_INIT": "1"}).completed([0, 1])
 
 
 def dies_mid_transfer(me, call):
