@@ -59,8 +59,10 @@ class Evidence:
             self.kind, self.error = "late" if late else "raised", error
             return
         echo, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
-        if broke:
+        if broke:  # It may have been seen only afterwards, in some handler.
             self._doing = "waiting"
+            frames = reversed(list(traceback.walk_tb(echo.__traceback__)))
+            self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
         if first > 0:
             self.kind, self.error = "late", chain[first - 1]
         elif broke:

@@ -6,6 +6,7 @@ import pdb
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,10 +15,11 @@ import torch
 import torch.distributed as dist
 
 from inprocess import CallWrapper, TimeoutDumpConfig, Wrapper, _stacks
+from inprocess._watchdog import guard
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.groups import broadcast
 from inprocess.rank_assignment import MaxActiveWorldSize
-from tests.harness import SHORT, die, hold_gil
+from tests.harness import SHORT, die, hold_gil, until
 
 NO_OTHER_LIMIT = {"soft_timeout": None, "hard_timeout": None, "num_warmup_iterations": 0}
 
@@ -254,6 +256,22 @@ def hangs_in(section):
         dist.all_reduce(torch.ones(1))
 
     return train
+
+
+def test_place_is_the_collective_if_that_broke_before_the_stop_came(run, monkeypatch):
+    def train(me, call):
+        broken, carry_out = threading.Event(), guard.Scope.carry_out
+        if me.rank == 0 and not call.iteration:
+            monkeypatch.setattr(guard.Scope, "carry_out", lambda s: broken.wait() and carry_out(s))
+        try:
+            hangs_in("data")(me, call)
+        except RuntimeError:
+            broken.set()
+            until(lambda: call._attempt.scope.begun)
+            raise
+
+    job = run(train, size=4, rank_section_timeouts="data:0.3")
+    assert "3 ranks in all_reduce" in job.output(0)
 
 
 def test_log_groups_equal_stacks(run):
