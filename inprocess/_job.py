@@ -187,7 +187,8 @@ class _Job:
             self._session.say(m.Returned())
         elif not self._session.wait(_ending, _WARM_UP_AFTER):
             # Torch's first optimizer or DDP imports this, which would add seconds to a promotion.
-            importlib.import_module("torch._dynamo")
+            with contextlib.suppress(Exception):  # The function may never need it.
+                importlib.import_module("torch._dynamo")
             self._rank.collector.collect()
         return isinstance(self._session.wait(_ending), m.Release)
 

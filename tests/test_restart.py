@@ -7,12 +7,14 @@ import signal
 import sys
 import threading
 import time
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import inprocess
+from inprocess import _job
 from inprocess.exception import RestartAbort
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import FillGaps, FilterCountGroupedByKey, MaxActiveWorldSize
@@ -305,3 +307,22 @@ def test_later_call_after_the_job_gave_up(jobs):
 def test_nested_call_is_refused(run):
     job = run(lambda me, call: inprocess.Wrapper()(print)(), size=1)
     assert "Wrap only the outermost" in job.raised[0]
+
+
+def test_spare_whose_warm_up_fails_is_still_promoted(run, monkeypatch):
+    monkeypatch.setattr(_job, "_WARM_UP_AFTER", 0.01)
+
+    def hooks(me):
+        def fail(name):
+            me.log("warming")
+            raise ImportError(name)
+
+        monkeypatch.setattr(_job, "importlib", types.SimpleNamespace(import_module=fail))
+        return {}
+
+    def train(me, call):
+        me.await_event("warming")
+        return usual(die)(me, call)
+
+    job = run(train, hooks=hooks, rank_assignment=MaxActiveWorldSize(2))
+    assert job.completed([0, 2])
