@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from inprocess._hook import Hook
+from inprocess._interfaces.hook import Hook
 from inprocess.state import State
 
 __all__ = [
@@ -30,12 +30,12 @@ class AbortTorchDistributed(Abort):
         self.torch_fr_trace_path = torch_fr_trace_path
 
     def __call__(self, state: State) -> State:
-        from inprocess._torch import runtime
+        from inprocess._restart import runtime
 
         if self.torch_fr_trace_path:
-            from inprocess._torch import recorder
+            from inprocess._torch import flight_recorder
 
-            recorder.save(Path(self.torch_fr_trace_path), state.iteration, state.rank)
+            flight_recorder.save(Path(self.torch_fr_trace_path), state.iteration, state.rank)
         runtime.break_waits()
         return state
 
@@ -57,7 +57,7 @@ class AbortPersistentCheckpointProcesses(Abort):
     """
 
     def __call__(self, state: State) -> State:
-        from inprocess._torch import runtime
+        from inprocess._restart import runtime
 
         runtime.kill_checkpoint_writers()
         return state

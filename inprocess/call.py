@@ -9,9 +9,9 @@ from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
-from inprocess._membership.safe_points import Tally
-from inprocess._watchdog.guard import Gate
+from inprocess._membership.protocol.safe_points import Tally
 from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess._watchdog.scope import Gate
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartError
 from inprocess.groups import StatelessGroups
@@ -23,8 +23,8 @@ from inprocess.timeouts import Timeouts
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
-    from inprocess.memory._seat import Seat
-    from inprocess.memory._vault import Vault
+    from inprocess.memory._capture.cache import Vault
+    from inprocess.memory._replication.placement import Seat
 
 __all__ = ["CallWrapper"]
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import attrs
 
-from inprocess import _values as values
+from inprocess._text import values
 
 __all__ = ["FaultToleranceConfig", "TimeoutDumpConfig"]
 
@@ -276,9 +276,9 @@ class FaultToleranceConfig:
         if self.attribution_endpoint and not self.log_file:
             raise ValueError("attribution_endpoint needs log_file: the path of the job's log.")
         if self.inject:
-            from inprocess._rehearsal import plan
+            from inprocess._text import fault_plan
 
-            plan.parse(self.inject)
+            fault_plan.parse(self.inject)
         soft, hard = self.soft_timeout, self.hard_timeout
         if soft is not None and hard is not None and hard <= soft:
             raise ValueError(

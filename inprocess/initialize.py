@@ -2,8 +2,8 @@
 
 import attrs
 
-from inprocess._hook import Hook
-from inprocess._values import at_least
+from inprocess._interfaces.hook import Hook
+from inprocess._text.values import at_least
 from inprocess.exception import RestartAbort
 from inprocess.state import State
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from inprocess._launch import Launch
-from inprocess._membership import addresses
+from inprocess._launch.variables import Launch
+from inprocess._os import addresses
 
 __all__ = ["FileStore", "PrefixStore", "TCPStore"]
 

@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 import msgspec
 
-from inprocess._rehearsal.plan import parse
 from inprocess._reporting.history import histories
 from inprocess._reporting.records import Injected, Reader
+from inprocess._text.fault_plan import parse
 
 __all__ = ["Rehearsal", "rehearse"]
 

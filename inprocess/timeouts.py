@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from inprocess import _values as values
+from inprocess._text import values
 from inprocess.config import FaultToleranceConfig
 
 __all__ = ["Timeouts"]

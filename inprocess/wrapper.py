@@ -9,10 +9,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import attrs
 import wrapt
 
-from inprocess import _binding, _schedulers
-from inprocess._environment import Environment
-from inprocess._launch import Launch
-from inprocess._membership.rules import Rules
+from inprocess._launch import schedulers
+from inprocess._launch.variables import Launch
+from inprocess._membership.protocol.rules import Rules
+from inprocess._os.environment import Environment
+from inprocess._restart import binding
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
@@ -97,8 +98,8 @@ class Wrapper:
         return wrapt.FunctionWrapper(fn, self._call)
 
     def _call(self, fn: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        function, environment = _binding.bind(fn, args, kwargs), Environment()
-        environment.set(_schedulers.variables(os.environ))
+        function, environment = binding.bind(fn, args, kwargs), Environment()
+        environment.set(schedulers.variables(os.environ))
         try:
             return self._run(function)
         finally:
@@ -107,14 +108,14 @@ class Wrapper:
     def _run(self, function: Callable[[CallWrapper], Any]) -> Any:
         config = self._configure()
         if not config.enabled:
-            from inprocess._plain import PlainAttempt
+            from inprocess._restart.plain import PlainAttempt
 
             if config.inject:
                 _log.warning("inprocess: no injected fault fires, since enabled is off.")
             return PlainAttempt(Launch.read(os.environ), config, self._policies).run(function)
-        from inprocess import _job, _rank  # These import torch, which `inprocess run` does without.
+        from inprocess._restart import loop, worker
 
-        setup = _rank.Setup(
+        setup = worker.Setup(
             config=config,
             launch=Launch.read(os.environ),
             hooks=self._hooks,
@@ -129,7 +130,7 @@ class Wrapper:
                 "A wrapped call is running in this process. Wrap only the outermost."
             )
         try:
-            return _job.run(setup, function)
+            return loop.run(setup, function)
         finally:
             del _calls[pid]
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inprocess import FaultToleranceConfig, TimeoutDumpConfig, Wrapper
-from inprocess._launch import Launch
+from inprocess._launch.variables import Launch
 from inprocess.config import FIELDS, from_environment
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import ChainDataset
 
-from inprocess._skips import Skips, _judge
 from inprocess.data import GlobalBatchLoader
+from inprocess.data._skips import Skips, _judge
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import inprocess
-from inprocess._values import delay, duration, period
+from inprocess._text.values import delay, duration, period
 from inprocess.config import FIELDS
 from inprocess.rank_assignment import LayerFlag
 from tests.benchmarks import chart

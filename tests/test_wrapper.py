@@ -142,6 +142,7 @@ def test_without_a_launcher_it_runs_as_one_rank(run):
 
 
 def test_importing_the_package_or_the_protocol_imports_no_torch():
-    code = "import sys, inprocess.cli, inprocess._membership.node; sys.exit('torch' in sys.modules)"
+    code = "import sys, inprocess.cli, inprocess._membership.protocol.node"
+    code += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
     assert inprocess.store.TCPStore.__name__ == "TCPStore"

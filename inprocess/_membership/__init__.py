@@ -1,5 +1,4 @@
-"""Who is in the job. docs/architecture.md explains the protocol.
+"""Who is in the job: `protocol` decides, and `transport` does the I/O.
 
-`node`, `member`, `search`, `coordinator`, `electorate` and `causes` decide, and touch no socket,
-clock or torch. `links`, `session`, `meeting` and `addresses` do the I/O.
+docs/architecture.md explains the protocol.
 """

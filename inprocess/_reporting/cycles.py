@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inprocess import _files, _text
-from inprocess._membership.messages import Census
-from inprocess._threads import call_within
+from inprocess import _text
+from inprocess._membership.protocol.messages import Census
+from inprocess._os import files
+from inprocess._os.threads import call_within
 
 FORMAT_VERSION = 1
 _PATIENCE = 2.0
@@ -49,7 +50,7 @@ class Cycles:
             "active_ranks": census.active,
         }
         _write(path := self._path(cycle), info)
-        _files.replace(self.link, lambda new: new.symlink_to(path.name))
+        files.replace(self.link, lambda new: new.symlink_to(path.name))
 
     def _end(self, path: Path, time: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -75,4 +76,4 @@ def _time(seconds_ago: float) -> str:
 
 
 def _write(path: Path, info: dict[str, Any]) -> None:
-    _files.replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))
+    files.replace(path, lambda new: new.write_text(json.dumps(info, indent=1) + "\n"))

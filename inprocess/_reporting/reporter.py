@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inprocess import _text
-from inprocess._membership import messages as m
-from inprocess._membership.card import Card
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.job_address import Card
+from inprocess._os.threads import call_within
 from inprocess._reporting import records
 from inprocess._reporting.cycles import Cycles
 from inprocess._reporting.journal import Callback, Journal
-from inprocess._threads import call_within
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import Restart
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import _utils, dataloader
 
-from inprocess._environment import Bequest
+from inprocess._os.environment import Bequest
 from inprocess._torch.patches import Patches
 from inprocess.exception import RestartAbort
 

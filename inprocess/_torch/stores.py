@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from inprocess import _sockets, _text
-from inprocess._membership import addresses
-from inprocess._threads import call_within
+from inprocess import _text
+from inprocess._os import addresses, sockets
+from inprocess._os.threads import call_within
 from inprocess.exception import RestartError
 
 _DEFAULT_TIMEOUT = timedelta(seconds=300)
@@ -87,9 +87,9 @@ class AttemptStore:
 
     def break_waits(self) -> None:
         """Goes by the server's address, so that it reaches clones and others' clients too."""
-        for fd in _sockets.descriptors():
+        for fd in sockets.descriptors():
             if self._is_client(fd):
-                _sockets.shut_down(fd, self._is_client)
+                sockets.shut_down(fd, self._is_client)
 
     def close(self) -> None:
         self._client = None
@@ -100,7 +100,7 @@ class AttemptStore:
         return isinstance(store, dist.TCPStore) and (store.host, store.port) == self.endpoint
 
     def _is_client(self, fd: int) -> bool:
-        return _sockets.peer(fd) == self.endpoint
+        return sockets.peer(fd) == self.endpoint
 
 
 def poll(ready: Test, timeout: timedelta, what: str, aborting: Test) -> None:
@@ -138,7 +138,7 @@ def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) 
     if port and not given.get("is_master"):
         timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
         poll(lambda: addresses.answers(host, port, 1), timeout, what, aborting)
-    before = {fd for fd in _sockets.descriptors() if _dials(port, fd)}
+    before = {fd for fd in sockets.descriptors() if _dials(port, fd)}
     building = threading.Lock()
 
     def build() -> None:
@@ -155,14 +155,14 @@ def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) 
         # A server may have yet to dial itself, and dials again if it is cut off early.
         deadline = time.monotonic() + (_LONGEST_UNDOING if given.get("is_master") else 0)
         while True:
-            for fd in set(_sockets.descriptors()) - before:
-                _sockets.shut_down(fd, functools.partial(_dials, port))
+            for fd in set(sockets.descriptors()) - before:
+                sockets.shut_down(fd, functools.partial(_dials, port))
             if building.acquire(timeout=0.005) or time.monotonic() > deadline:
                 raise
 
 
 def _dials(port: int, fd: int) -> bool:
-    return (_sockets.peer(fd) or ("", None))[1] == port
+    return (sockets.peer(fd) or ("", None))[1] == port
 
 
 def reduce(store: dist.Store, rank: int, size: int, value: str, combine: Combine) -> str:

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from inprocess._torch import fragile
+from inprocess._watchdog import fragile
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from inprocess._watchdog.interrupt import Interrupter
-from inprocess._watchdog.pulse import Limit, Pauses, Pulse
+from inprocess._watchdog.progress import Limit, Pauses, Pulse
 from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from inprocess import _standing
+from inprocess._reporting import status
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
@@ -22,11 +22,11 @@ class Child:
     def __init__(
         self, command: list[str], environ: Mapping[str, str], file: Path, mask: Iterable[int]
     ) -> None:
-        self.rank, self.replaces = int(environ.get("RANK") or 0), _standing.REPLACES in environ
+        self.rank, self.replaces = int(environ.get("RANK") or 0), status.REPLACES in environ
         self.started = time.monotonic()
         self.process = subprocess.Popen(
             command,
-            env={**environ, _standing.FILE: str(file)},
+            env={**environ, status.FILE: str(file)},
             start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice.
             preexec_fn=functools.partial(_follow_parent, os.getpid(), mask),
         )
@@ -37,8 +37,8 @@ class Child:
         return self.process.returncode
 
     @property
-    def standing(self) -> _standing.Standing:
-        return _standing.read(self._file)
+    def standing(self) -> status.Standing:
+        return status.read(self._file)
 
 
 def adopt_orphans() -> None:

@@ -14,8 +14,9 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from inprocess import _schedulers, _text
-from inprocess._launch import Launch
+from inprocess import _text
+from inprocess._launch import schedulers
+from inprocess._launch.variables import Launch
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import HealthCheckError
 from inprocess.health_check._gpu import Gpu
@@ -73,7 +74,7 @@ def nccl_settings(environ: Mapping[str, str], hard_timeout: float | None) -> Ite
 def launcher(environ: Mapping[str, str]) -> Iterator[Finding]:
     found = list(_launcher_harms(environ))
     try:
-        launch = Launch.read({**environ, **_schedulers.variables(environ)})
+        launch = Launch.read({**environ, **schedulers.variables(environ)})
         if launch.world_size > 1:
             launch.require_master()
     except ValueError as error:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from inprocess._membership import messages as m
-from inprocess._membership.card import Card
-from inprocess._membership.visitor import Visitor
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.admin_client import Visitor
+from inprocess._membership.transport.job_address import Card
 from inprocess.cli._child import Child
 from inprocess.exception import JobStopped
 

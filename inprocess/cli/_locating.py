@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from inprocess._membership.card import Card, of_local_ranks, read_card
+from inprocess._membership.transport.job_address import Card, of_local_ranks, read_card
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import click
 
-from inprocess import _standing
-from inprocess._membership.card import Card
+from inprocess._membership.transport.job_address import Card
+from inprocess._reporting import status
 from inprocess.cli._child import Child, adopt_orphans
 from inprocess.cli._jobs import OneRank, WholeJob
 
@@ -44,7 +44,7 @@ class Supervisor:
 
     def start(self, environ: Mapping[str, str], seen: tuple[str, ...] = ()) -> None:
         file = self._folder / f"{len(self._children)}.jsonl"
-        _standing.append(file, _standing.Standing(seen=seen))
+        status.append(file, status.Standing(seen=seen))
         self._children.append(child := Child(self._command, environ, file, self._mask))
         self._environs.setdefault(child.rank, environ)
 
@@ -90,7 +90,7 @@ class Supervisor:
             met = lost.replaces or lost.standing.card
             if self._card or not met:
                 del self._vacancies[lost]
-                card_file = {_standing.REPLACES: str(self._folder / "card")} if met else {}
+                card_file = {status.REPLACES: str(self._folder / "card")} if met else {}
                 self.start({**self._environs[lost.rank], **card_file}, lost.standing.seen)
 
     def _pass_on(self, signum: int) -> None:

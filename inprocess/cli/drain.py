@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from inprocess import _text
-from inprocess._membership import messages as m
-from inprocess._membership.visitor import Visitor
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.admin_client import Visitor
 from inprocess.cli._locating import find, job_options
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import click
 
-from inprocess import _schedulers, _standing
-from inprocess._launch import Launch
+from inprocess._launch import schedulers
+from inprocess._launch.variables import Launch
+from inprocess._reporting import status
 from inprocess.cli._child import end_descendants
 from inprocess.cli._supervisor import Supervisor
 from inprocess.config import from_environment
@@ -48,7 +49,7 @@ def run(
     try:
         environs = _whole_job(nproc) if nproc else [_one_rank()]
         if plan := from_environment(os.environ)[0].get("inject"):
-            from inprocess._rehearsal.plan import parse
+            from inprocess._text.fault_plan import parse
 
             parse(str(plan), Launch.read(environs[0]).world_size)
     except ValueError as error:
@@ -75,7 +76,7 @@ def _whole_job(nproc: int) -> list[dict[str, str]]:
 
 
 def _one_rank() -> dict[str, str]:
-    environ = _inherited() | _schedulers.variables(os.environ) | {_standing.KEPT: "1"}
+    environ = _inherited() | schedulers.variables(os.environ) | {status.KEPT: "1"}
     Launch.read(environ)
     return environ
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from inprocess._membership import messages as m
-from inprocess._membership.card import Card
-from inprocess._membership.visitor import Visitor
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.admin_client import Visitor
+from inprocess._membership.transport.job_address import Card
 from inprocess.cli import _wording
 from inprocess.cli._locating import find, job_options
 

@@ -8,9 +8,9 @@ from datetime import timedelta
 import attrs
 
 from inprocess import _text
-from inprocess._hook import Hook
-from inprocess._threads import call_within
-from inprocess._values import at_least, duration, named
+from inprocess._interfaces.hook import Hook
+from inprocess._os.threads import call_within
+from inprocess._text.values import at_least, duration, named
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import HealthCheckError, RestartError
 from inprocess.health_check._gpu import Gpu

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from inprocess._values import whole_number
+from inprocess._text.values import whole_number
 from inprocess.exception import HealthCheckError
 
 _FIRST_DRIVER_WITH_RECOVERY = 570

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from inprocess import _text
-from inprocess._membership import messages as m
-from inprocess._threads import call_within
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.health import Entry, Event, Health, Thresholds, after
+from inprocess._os.threads import call_within
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import HealthCheckError
 from inprocess.health_check import _network, _storage
 from inprocess.health_check._gpu import Gpu
-from inprocess.health_check._ledger import Entry, Event, Health, Thresholds, after
 
 _log = logging.getLogger("inprocess")
 

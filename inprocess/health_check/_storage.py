@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from inprocess import _text
-from inprocess._threads import call_within
+from inprocess._os.threads import call_within
 from inprocess.exception import HealthCheckError, TimeoutError
 
 _LUSTRE_HEALTH = Path("/sys/fs/lustre/health_check")

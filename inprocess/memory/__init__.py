@@ -54,7 +54,7 @@ def _remember(
     rank policy does not. `snapshot` copies the state at each commit. Shards are copied to another
     rank every `every` steps, and a checkpoint goes to `checkpoint_dir` every `checkpoint_every`.
     """
-    from inprocess.memory._objects import Objects
+    from inprocess.memory._capture.objects import Objects
     from inprocess.memory._recorder import Recorder
 
     seat, vault = self._attempt.seat(), self._attempt.vault

@@ -4,7 +4,7 @@ import os
 
 import attrs
 
-from inprocess._values import at_least
+from inprocess._text.values import at_least
 from inprocess.rank_assignment._layout import Layout
 
 

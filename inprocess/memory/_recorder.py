@@ -19,16 +19,16 @@ from msgspec.structs import replace
 
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.exception import RestartAbort
-from inprocess.memory import _choice, _spares
-from inprocess.memory._courier import Courier
-from inprocess.memory._frame import Frame
-from inprocess.memory._objects import Objects, encode
+from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.objects import Objects, encode
+from inprocess.memory._capture.records import Family, Generation, Parcel, Path, Prelude, Share
+from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._options import Options
-from inprocess.memory._records import Family, Generation, Parcel, Path, Prelude, Share
-from inprocess.memory._restore import Restore
-from inprocess.memory._saver import Saver
-from inprocess.memory._seat import Seat
-from inprocess.memory._vault import Vault
+from inprocess.memory._replication.placement import Seat
+from inprocess.memory._replication.replicator import Courier
+from inprocess.memory._restore import choice, spares
+from inprocess.memory._restore.restore import Restore
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
@@ -81,7 +81,7 @@ class Recorder:
         vault.keep_only(lambda generation: generation.attempt == seat.state.iteration)
         vault.committed = self.step
         if seat.spares and self._peers.rank == 0:
-            _spares.dismiss(seat)
+            spares.dismiss(seat)
         hook = torch.compiler.disable(self._on_step) if self._objects.optimizers else None
         for optimizer in self._objects.optimizers.values():
             inner = getattr(optimizer, "optimizer", optimizer)  # As accelerate wraps it.
@@ -254,7 +254,7 @@ class Recorder:
             self._part_ways()
             return self._survey(may_differ=False) or True
         shares = [[share for share, _ in pairs] for pairs in found]
-        self._lonely = _choice.lonely(shares, self._hosts) if self._courier else set()
+        self._lonely = choice.lonely(shares, self._hosts) if self._courier else set()
         self._theirs = {share for held in shares[: self._peers.rank] for share in held}
         return not was_alike
 

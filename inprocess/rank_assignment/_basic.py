@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import attrs
 
-from inprocess._values import at_least
+from inprocess._text.values import at_least
 from inprocess.rank_assignment._roster import RankAssignment, Roster
 from inprocess.state import State
 

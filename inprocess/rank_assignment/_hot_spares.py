@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable
 
 import attrs
 
-from inprocess import _node, _text
-from inprocess._values import at_least
+from inprocess import _text
+from inprocess._text.values import at_least
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartAbort
+from inprocess.rank_assignment import _node
 from inprocess.rank_assignment._basic import ActivateAllRanks
 from inprocess.rank_assignment._roster import RankAssignment, Roster
 from inprocess.state import State

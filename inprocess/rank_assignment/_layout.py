@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import attrs
 
-from inprocess._values import at_least
+from inprocess._text.values import at_least
 from inprocess.rank_assignment._roster import RankAssignment, Roster
 
 Axis = Literal["dp", "pp", "cp", "tp"]

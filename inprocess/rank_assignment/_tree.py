@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
-from inprocess._values import at_least
+from inprocess._text.values import at_least
 from inprocess.rank_assignment._basic import KeyOrFn, key_of
 from inprocess.rank_assignment._roster import RankAssignment, Roster
 from inprocess.state import State

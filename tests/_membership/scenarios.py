@@ -2,7 +2,7 @@
 
 import random
 
-from inprocess._membership.timing import SKEW
+from inprocess._membership.protocol.timing import SKEW
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership.simulation import TIMING, World
 

@@ -8,12 +8,12 @@ import math
 import random
 import sys
 
-from inprocess._launch import MOST_RANKS
-from inprocess._membership import messages as m
-from inprocess._membership.member import Contacts, Local
-from inprocess._membership.node import Node
-from inprocess._membership.rules import Rules
-from inprocess._membership.timing import PAUSE, Timing
+from inprocess._launch.variables import MOST_RANKS
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.member import Contacts, Local
+from inprocess._membership.protocol.node import Node
+from inprocess._membership.protocol.rules import Rules
+from inprocess._membership.protocol.timing import PAUSE, Timing
 from inprocess.rank_assignment._chain import Chain
 from inprocess.state import State
 from tests._membership.network import Clock, Network

@@ -1,5 +1,5 @@
-from inprocess._membership import messages as m
-from inprocess._membership.causes import Inquiry
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.causes import Inquiry
 
 
 def test_bystander_whose_word_overtakes_a_stalled_ranks_is_not_blamed():

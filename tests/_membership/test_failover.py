@@ -9,9 +9,9 @@ import msgspec
 import pytest
 import torch.distributed as dist
 
-from inprocess._membership import messages as m
-from inprocess._membership.links import Links
-from inprocess._membership.meeting import Meeting
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.links import Links
+from inprocess._membership.transport.rendezvous import Meeting
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, usual, wrapped
 

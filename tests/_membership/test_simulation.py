@@ -2,11 +2,11 @@
 
 import pytest
 
-from inprocess._membership import messages as m
-from inprocess._membership.coordinator import Coordinator
-from inprocess._membership.electorate import LINE_LENGTH, Electorate
-from inprocess._membership.timing import Timing
-from inprocess.health_check._ledger import Entry, Health
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.coordinator import Coordinator
+from inprocess._membership.protocol.health import Entry, Health
+from inprocess._membership.protocol.quorum import LINE_LENGTH, Electorate
+from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
 from tests._membership.simulation import TIMING, Process, World

@@ -15,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 import inprocess
-from inprocess._torch import compiled, ddp, fragile, loaders, modes, resets, saves, unwaited
+from inprocess._backends import unwaited
+from inprocess._torch import compiled, ddp, loaders, modes, resets, saves
+from inprocess._watchdog import fragile
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, until, usual, wrapped
 from tests.stacks.course import isolated, log_usage

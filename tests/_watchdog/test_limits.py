@@ -14,8 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from inprocess import CallWrapper, TimeoutDumpConfig, Wrapper, _stacks
-from inprocess._watchdog import guard
+from inprocess import CallWrapper, TimeoutDumpConfig, Wrapper
+from inprocess._diagnostics import stacks
+from inprocess._watchdog import scope
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.groups import broadcast
 from inprocess.rank_assignment import MaxActiveWorldSize
@@ -181,7 +182,7 @@ def test_misused_section(run, skip, method, problem):
 
 def test_learning_averages_the_longest_interval_times_the_factor(monkeypatch):
     now = [1.0]
-    for module in "_watchdog.pulse", "call":
+    for module in "_watchdog.progress", "call":
         monkeypatch.setattr(f"inprocess.{module}.monotonic", lambda: now[0])
 
     @Wrapper(enabled=False)
@@ -260,9 +261,9 @@ def hangs_in(section):
 
 def test_place_is_the_collective_if_that_broke_before_the_stop_came(run, monkeypatch):
     def train(me, call):
-        broken, carry_out = threading.Event(), guard.Scope.carry_out
+        broken, carry_out = threading.Event(), scope.Scope.carry_out
         if me.rank == 0 and not call.iteration:
-            monkeypatch.setattr(guard.Scope, "carry_out", lambda s: broken.wait() and carry_out(s))
+            monkeypatch.setattr(scope.Scope, "carry_out", lambda s: broken.wait() and carry_out(s))
         try:
             hangs_in("data")(me, call)
         except RuntimeError:
@@ -314,7 +315,7 @@ def test_dump_is_bounded_in_size(run, tmp_path):
 
 def test_dump_that_hangs_or_fails_costs_a_warning(run, tmp_path, monkeypatch):
     assert "NotADirectoryError" in dumping(run, local_root=Path(__file__, "x")).output(3)
-    monkeypatch.setattr(_stacks, "_python_stacks", read)
+    monkeypatch.setattr(stacks, "_python_stacks", read)
     assert "within 0.2 s" in dumping(run, local_root=tmp_path, capture_timeout=0.2).output(3)
 
 

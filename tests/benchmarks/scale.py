@@ -14,13 +14,13 @@ import msgspec
 import torch.distributed as dist
 
 from inprocess import Layout
-from inprocess._membership import addresses
-from inprocess._membership import messages as m
-from inprocess._membership.member import Contacts, Local
-from inprocess._membership.node import Node
-from inprocess._membership.rules import Rules
-from inprocess._membership.session import Session
-from inprocess._membership.timing import Timing
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.member import Contacts, Local
+from inprocess._membership.protocol.node import Node
+from inprocess._membership.protocol.rules import Rules
+from inprocess._membership.protocol.timing import Timing
+from inprocess._membership.transport.session import Session
+from inprocess._os import addresses
 from inprocess._torch.stores import Server
 from inprocess.rank_assignment._chain import Chain
 from tests.harness import Jobs, throw

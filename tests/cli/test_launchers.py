@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from inprocess import _schedulers
+from inprocess._launch import schedulers
 from tests.harness import free_port, until
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
@@ -202,13 +202,13 @@ def test_command_imports_no_torch():
     ],
 )
 def test_first_host_of_a_node_list(nodes, first):
-    assert _schedulers.first_host(nodes) == first
+    assert schedulers.first_host(nodes) == first
 
 
 def test_variables_yield_to_the_user_and_mean_nothing_outside_a_step():
     batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_JOB_NODELIST": "n[1-2]"}
     step = batch | {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "n2"}
-    assert _schedulers.variables(batch) == _schedulers.variables(step | {"RANK": "1"}) == {}
-    assert _schedulers.variables({"JOB_COMPLETION_INDEX": "2"}) == {}
-    found = _schedulers.variables(step | {"MASTER_PORT": "1234"})
+    assert schedulers.variables(batch) == schedulers.variables(step | {"RANK": "1"}) == {}
+    assert schedulers.variables({"JOB_COMPLETION_INDEX": "2"}) == {}
+    found = schedulers.variables(step | {"MASTER_PORT": "1234"})
     assert found == {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "n2"}

@@ -12,8 +12,8 @@ from torch import nn
 
 import inprocess
 from inprocess.exception import RestartAbort, RestartError
-from inprocess.memory import _codec
-from inprocess.memory._courier import keepers
+from inprocess.memory._capture import codec
+from inprocess.memory._replication.replicator import keepers
 from tests.harness import throw
 from tests.memory.training import Tally
 
@@ -125,7 +125,7 @@ def test_step_that_the_scaler_skips_is_committed_like_any_other(run):
     ],
 )
 def test_values_come_back_with_their_types(value):
-    assert repr(_codec.decode(_codec.encode(value))) == repr(value)
+    assert repr(codec.decode(codec.encode(value))) == repr(value)
 
 
 @given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=20))

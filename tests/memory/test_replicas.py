@@ -16,7 +16,7 @@ from torch import nn
 
 from inprocess import Layout
 from inprocess.exception import RestartError
-from inprocess.memory._transfer import Transfer
+from inprocess.memory._restore.transfer import Transfer
 from tests.harness import SHORT, die, throw, wrapped
 from tests.memory.training import (
     EVEN,

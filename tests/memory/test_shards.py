@@ -6,7 +6,7 @@ import sys
 import attrs
 import pytest
 
-from inprocess._membership import messages as m
+from inprocess._membership.protocol import messages as m
 from tests.harness import die, until, wrapped
 from tests.memory.training import (
     EVEN,

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-import inprocess._job
-import inprocess.memory._checkpoints
+import inprocess._restart.loop
+import inprocess.memory._checkpoints.directory
 import inprocess.memory._recorder  # noqa: F401
 from inprocess.rank_assignment import ActiveWorldSizeDivisibleBy, FillGaps, MaxActiveWorldSize
 from tests.harness import throw

@@ -4,8 +4,8 @@ import os
 from unittest import mock
 
 from inprocess import State
-from inprocess._membership import messages as m
-from inprocess._membership.seating import Seating
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.rank_table import Seating
 from inprocess.compose import flatten
 from inprocess.rank_assignment._chain import Chain
 

@@ -4,9 +4,9 @@ import uuid
 import pynvml
 import pytest
 
-from inprocess import FaultToleranceConfig, Layout, Wrapper, _node
+from inprocess import FaultToleranceConfig, Layout, Wrapper
 from inprocess.exception import RestartAbort, RestartError
-from inprocess.rank_assignment import ActivateAllRanks, HotSpares
+from inprocess.rank_assignment import ActivateAllRanks, HotSpares, _node
 from inprocess.rank_assignment._hot_spares import configure
 from tests.rank_assignment.job import Job
 

@@ -1,0 +1,159 @@
+"""Reads from the way an attempt ended on this rank whether this rank was at fault."""
+
+import hashlib
+import logging
+import math
+import re
+import traceback
+from types import FrameType, TracebackType
+from typing import Literal
+
+from inprocess import _text
+from inprocess._backends import nccl
+from inprocess._diagnostics import errors, stacks
+from inprocess._diagnostics.origin import is_ours
+from inprocess._membership.protocol import messages as m
+from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
+from inprocess._watchdog.scope import Scope
+
+_log = logging.getLogger("inprocess")
+_LONGEST_TRACE = 8000
+_NUMBER = re.compile(r"\d+")
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether `error` is what another rank's fault looks like from here."""
+    return isinstance(error, RankShouldRestart) or errors.is_broken_wait(error)
+
+
+class Evidence:
+    """`ambient` is the exception that the wrapper's caller was handling, which is no evidence."""
+
+    def __init__(self, attempt: int, me: m.Peer, ambient: BaseException | None) -> None:
+        self.kind: m.Ending = "none"
+        self.error: BaseException | None = None
+        """The exception that says most about this rank's part."""
+        self._attempt, self._me, self._ambient = attempt, me, ambient
+        self._caught: BaseException | None = None
+        self._doing: Literal["nothing", "work", "waiting", "returned"] = "nothing"
+        self._where: list[traceback.FrameSummary] = []
+        self._explained = False
+
+    def observe(self, frame: FrameType, covered: bool) -> None:
+        """Notes where user code stood when it was told to stop."""
+        if covered or errors.is_waiting(frame) or nccl.device_is_busy():
+            self._doing = "waiting"
+        elif self._doing == "nothing":
+            self._doing = "work"
+        frames = ((entry, entry.f_lineno) for entry in stack(frame))
+        self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
+
+    def returned(self) -> None:
+        self._doing = "returned"
+
+    def caught(self, error: BaseException, scope: Scope) -> None:
+        """Frameworks convert exceptions and `finally` blocks add their own: the oldest decides."""
+        self._caught, chain = error, history(error, self._ambient) or [error]
+        first = next((index for index, link in enumerate(chain) if is_echo(link)), None)
+        if first is None:
+            late = scope.begun and not any(link is scope.handling for link in chain)
+            self.kind, self.error = "late" if late else "raised", error
+            return
+        echo, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
+        if broke:  # It may have been seen only afterwards, in some handler.
+            self._doing = "waiting"
+            frames = reversed(list(traceback.walk_tb(echo.__traceback__)))
+            self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
+        if first > 0:
+            self.kind, self.error = "late", chain[first - 1]
+        elif broke:
+            self.kind, self.error = "timed out" if errors.is_timeout(echo) else "broken", echo
+
+    def report(self, scope: Scope) -> m.Report:
+        suspect: m.Suspicion = "returned" if self._doing == "returned" else "no"
+        if self._doing == "work":
+            suspect = "idle" if scope.idle else "busy"
+        text, signature = "", ""
+        if self.error is not None:
+            text, signature = _text.exception(self.error), _signature(self.error)
+        own = (
+            scope.limit
+            if scope.idle and scope.limit and scope.limit.name != "soft_timeout"
+            else None
+        )
+        limit = _text.one_line(f"{own.name} ({own.seconds:.3g} s)") if own else ""
+        place = stacks.place(self._where)
+        return m.Report(
+            self._attempt,
+            self.kind,
+            text,
+            signature,
+            scope.stalled,
+            suspect,
+            limit,
+            place,
+            unnoticed=scope.limit.seconds
+            if scope.stalled and scope.limit and scope.limit.seconds < math.inf
+            else 0.0,
+        )
+
+    def explain(self, hung: bool = False) -> None:
+        """Logs the traceback, once. For the rank that caused the restart."""
+        if self._explained:
+            return
+        self._explained, title = True, f"inprocess: attempt {self._attempt}: {self._me}"
+        if self.error is not None and not hung:
+            frames = _their_frames(self.error)
+            _log.error("%s raised:", title, exc_info=(type(self.error), self.error, frames))
+        elif lines := self._stack():
+            _log.error("%s was here (most recent call last):\n%s", title, lines)
+
+    def trace(self) -> str:
+        """For the journal. Empty for a rank that only waited, since few of those are blamed."""
+        if self.error is not None and self.kind in ("raised", "late"):
+            frames = _their_frames(self.error)
+            text = "".join(traceback.format_exception(type(self.error), self.error, frames))
+        else:
+            text = self._stack() if self._doing == "work" else ""
+        if len(text) > _LONGEST_TRACE:
+            text = f"{text[: _LONGEST_TRACE // 2]}\n[...]\n{text[-_LONGEST_TRACE // 2 :]}"
+        return text.rstrip().encode(errors="backslashreplace").decode()
+
+    def _stack(self) -> str:
+        theirs = [entry for entry in self._where[::-1] if not is_ours(entry.filename)]
+        return "".join(traceback.format_list(theirs)).rstrip()
+
+    def release_frames(self) -> None:
+        """A traceback keeps every local alive, the model among them. It still prints after this."""
+        pending, seen = [self._caught], {id(self._ambient)}
+        while pending:
+            if (link := pending.pop()) is not None and id(link) not in seen:
+                seen.add(id(link))
+                traceback.clear_frames(link.__traceback__)
+                pending += [link.__cause__, link.__context__]
+                pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+    def forget(self) -> bool:
+        """Even without their locals, frames hold closures. Returns whether there were any."""
+        held = self._caught is not None
+        self._caught = self.error = None
+        return held
+
+
+def _their_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_next and is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    return frames
+
+
+def _signature(error: BaseException) -> str:
+    """Equal for the same type, line and message."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    place = [(frame.f_code.co_filename, line) for frame, line in frames[-1:]]
+    message = _text.message_of(error)
+    if errors.is_out_of_memory(error):
+        place, message = [], ""
+    elif errors.is_broken_wait(error):
+        message = _NUMBER.sub("", message)  # Ports differ from one attempt to the next.
+    return hashlib.sha256(ascii((type(error), place, message)).encode()).hexdigest()[:16]

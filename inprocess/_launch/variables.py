@@ -1,0 +1,43 @@
+"""What the launcher told this process."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import attrs
+
+from inprocess._text.values import whole_number
+
+MOST_RANKS = 1 << 20
+
+
+@attrs.frozen
+class Launch:
+    rank: int = 0
+    world_size: int = 1
+    master: tuple[str, int] | None = None
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> Self:
+        rank, world_size = whole_number(environ, "RANK"), whole_number(environ, "WORLD_SIZE")
+        if rank is None and world_size in (None, 1):
+            return cls()
+        if rank is None or world_size is None:
+            has, lacks = ("WORLD_SIZE", "RANK") if rank is None else ("RANK", "WORLD_SIZE")
+            raise ValueError(f"{has} is set and {lacks} is not. Set both, or neither for one rank.")
+        if rank >= world_size:
+            raise ValueError(f"RANK={rank} is outside WORLD_SIZE={world_size}. Ranks count from 0.")
+        if world_size > MOST_RANKS:
+            raise ValueError(f"WORLD_SIZE={world_size} is above the limit of {MOST_RANKS}.")
+        address = environ.get("MASTER_ADDR", "").strip().strip("[]")
+        port = whole_number(environ, "MASTER_PORT")
+        if port is not None and not 0 < port < 65536:
+            raise ValueError(f"MASTER_PORT={port} is not a port. Choose one from 1 to 65535.")
+        return cls(rank, world_size, (address, port) if address and port else None)
+
+    def require_master(self) -> tuple[str, int]:
+        if self.master is None:
+            raise ValueError(
+                f"WORLD_SIZE={self.world_size} needs both MASTER_ADDR and MASTER_PORT: "
+                "set them to a free port on rank 0's host."
+            )
+        return self.master

@@ -1,0 +1,102 @@
+"""Lets new processes into a running job, each in place of a lost one."""
+
+import attrs
+
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.election import Office
+from inprocess._membership.protocol.health import Event, Health
+from inprocess._membership.protocol.ledger import Register
+
+
+@attrs.define
+class Applicant:
+    join: m.Join
+    arrival: m.Arrive | None = None
+    """It arrives once it has passed its health checks."""
+    holds_slot: bool = False
+
+
+class Lobby:
+    """An applicant waits here until its launch rank is vacant, and no other is on the way in."""
+
+    def __init__(self, office: Office, register: Register) -> None:
+        self.applicants: dict[int, Applicant] = {}
+        self._office, self._register, self._post = office, register, office.post
+        self._serial = 0
+        self._unheard: set[int] | None = None
+        """During a roll call, who has yet to answer."""
+
+    def apply(self, link: int, join: m.Join) -> None:
+        if self._office.vet(link, join):
+            self.applicants[link] = Applicant(join)
+
+    def hear(self, link: int, message: m.Up) -> None:
+        if isinstance(message, m.Arrive):
+            self.applicants[link].arrival = message
+        elif isinstance(message, m.Checked) and message.entry.health is Health.DEAD:
+            self._refuse(link, f"failed a health check: {message.entry.finding}", for_good=False)
+
+    def lost(self, link: int) -> None:
+        if (applicant := self.applicants.pop(link, None)) and applicant.holds_slot:
+            self._register.note(m.slot(applicant.join.peer.rank), Event.LOST)
+
+    def admit(self, may_enter: bool) -> dict[int, m.Arrive]:
+        """Those returned are voters from now on."""
+        for link, applicant in list(self.applicants.items()):
+            self._screen(link, applicant)
+        electorate = self._office.electorate
+        if not may_enter or electorate.fresh or not self._office.settled or self._office.meeting:
+            return {}
+        admitted = {}
+        for link, applicant in list(self.applicants.items()):
+            if applicant.holds_slot and applicant.arrival:
+                peer = self.applicants.pop(link).join.peer
+                admitted[peer.rank] = applicant.arrival
+                self._register.admitted(peer)
+                electorate.enrol(peer.rank, link)
+                self._post.send(link, m.Welcome())
+        return admitted
+
+    def close(self) -> None:
+        while self.applicants:
+            self._office.see_out(self.applicants.popitem()[0], -1)
+
+    @property
+    def roll_is_due(self) -> bool:
+        electorate = self._office.electorate
+        return bool(electorate.fresh) and electorate.complete and self._unheard is None
+
+    def call_roll(self) -> None:
+        """Links keep their order, so an answer shows that the last briefing was read."""
+        self._serial, self._unheard = self._serial + 1, set(self._office.electorate.voters)
+        self._office.electorate.broadcast(m.Roll(self._serial))
+
+    def cancel_roll(self) -> None:
+        self._unheard = None
+
+    def answered(self, rank: int, roll: m.Roll) -> bool:
+        """Returns whether the new voters now count like the others."""
+        if self._unheard is None or roll.serial != self._serial:
+            return False
+        self._unheard.discard(rank)
+        if self._unheard:
+            return False
+        self._unheard = None
+        self._office.electorate.fresh.clear()
+        return True
+
+    def _screen(self, link: int, applicant: Applicant) -> None:
+        peer, register = applicant.join.peer, self._register
+        slot = m.slot(peer.rank)
+        if peer.host in register.drained:
+            self._refuse(link, "was turned away: its host is drained")
+        elif register[slot].health in (Health.DEAD, Health.RETIRED):
+            entry = register.note(slot, Event.APPLIED)
+            applicant.holds_slot = entry.health is Health.RESTARTING
+            if not applicant.holds_slot:
+                count = f"max_replacements ({entry.replacements})"
+                self._refuse(link, f"was turned away: the rank is retired after {count}")
+
+    def _refuse(self, link: int, text: str, for_good: bool = True) -> None:
+        self.lost(link)
+        self._post.send(link, m.Out("discarded", text, for_good))

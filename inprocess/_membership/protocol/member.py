@@ -1,0 +1,281 @@
+"""One rank's side of the protocol: its lease, its seat, and what it would tell a successor."""
+
+import math
+from collections.abc import Callable
+
+import attrs
+
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.safe_points import Tally
+from inprocess._membership.protocol.search import Search
+from inprocess._membership.protocol.timing import PAUSE, SKEW, Timing
+
+
+@attrs.define
+class Contacts:
+    """Enough to find the job again, after losing the coordinator or in a later call."""
+
+    line: tuple[m.Peer, ...]
+    mates: tuple[m.Peer, ...] = ()
+    view: m.View | None = None
+    gone: dict[int, m.Loss] = attrs.Factory(dict)
+    running: bool = False
+    """The job began without this process."""
+
+
+@attrs.frozen
+class Local:
+    """This process, and what the protocol asks of it."""
+
+    me: m.Peer
+    terms: dict[str, str]
+    """What all ranks must agree on."""
+    is_dead: Callable[[m.Peer], bool]
+    """Asked only about processes of this machine."""
+    idle: Callable[[], float]
+    """Seconds since the function last made progress."""
+    step: Callable[[], int | None] = lambda: None
+
+
+class Member:
+    def __init__(
+        self, local: Local, contacts: Contacts, timing: Timing, post: m.Post, now: float
+    ) -> None:
+        self.contacts = contacts
+        self.plan: m.Plan | None = None
+        self.start: m.Start | None = None
+        self.stop: m.Stop | None = None
+        self.verdict: m.Verdict | None = None
+        self.hold, self.tally = m.Hold(), Tally()
+        self.notices: list[str] = []
+        self.applying = self._latecomer = contacts.running
+        self.fence_at = math.inf
+        """When this process must be dead, unless the wrapped call has ended."""
+        self.leader: m.Peer | None = None
+        self.search: Search | None = None
+        self._local, self._timing, self._post = local, timing, post
+        self.link: int | None = None
+        self._started = -1
+        self._finished = self._may_leave = False
+        self._doubts: dict[int, float] = {}
+        self._farewell: m.Loss | None = None
+        self._standing: dict[type, m.Message] = {}  # Said again to each new coordinator.
+        self._contact = self._heard = self._searched = self._roll_call = now
+        self._look(now, now + timing.barrier)
+
+    @property
+    def meeting(self) -> bool:
+        """No attempt of this call has been planned, so nobody can be training."""
+        return self.plan is None and not self._latecomer
+
+    def say(self, message: m.Message) -> None:
+        if isinstance(message, m.Arrive | m.Excuse | m.Checked | m.Preempt | m.Leave | m.Quit):
+            self._standing[type(message)] = message
+        if isinstance(message, m.Arrive):
+            self.start = None
+        if self.link is not None:
+            self._post.send(self.link, message)
+
+    def received(self, link: int, message: m.Down, now: float, awake: float) -> None:
+        if self.verdict:
+            return
+        if isinstance(message, m.Offer):
+            if self.search and link in self.search.links:
+                self.search.offers[link] = message
+                self._vote(now)
+        elif link != self.link:
+            return
+        elif isinstance(message, m.Verdict):
+            self._conclude(message, min(now, awake + PAUSE))
+        else:
+            self.renew(awake if isinstance(message, m.Welcome) else -math.inf)
+            self._obey(message, now)
+
+    def lost(self, link: int, how: m.Break, now: float, awake: float) -> None:
+        """`awake` is when this process last read its links; a lease runs out during a pause too."""
+        if self.verdict:
+            return
+        if self.search and link in self.search.links:
+            if how == "closed" and link in self.search.offers:
+                self._bury(self.search.links[link])
+            elif link == self.link:
+                self._doubt(self.search.links[link], how, now)
+            self.search.failed(link, now)
+            self.link = None if link == self.link else self.link
+            self._vote(now)
+        elif link == self.link and self.leader:
+            self._lose_leader(self.leader, how, now, awake)
+
+    def renew(self, contact: float) -> None:
+        """The coordinator's kernel answered at this time. The lease counts from the last answer."""
+        self._contact = max(self._contact, contact)
+
+    def fail(self, text: str, now: float) -> None:
+        if not self.verdict:
+            self._conclude(m.Out("isolated", text), now)
+
+    def due(self) -> float:
+        if self.verdict:
+            return math.inf
+        return min(self._roll_call, self.search.due() if self.search else self._patience())
+
+    def tick(self, now: float, awake: float) -> None:
+        if self.verdict:
+            return
+        if now >= self._roll_call:
+            self._call_roll(now)
+        if self.search and (now >= self.search.deadline or not self.search.candidates):
+            self._conclude(self._isolation(self.search), now)
+        elif self.search:
+            self.search.tick(now)
+        elif self.link is not None and now >= self._patience():
+            self._post.drop(self.link)
+            self.lost(self.link, "reset", now, awake)
+
+    def _obey(self, message: m.Down, now: float) -> None:
+        match message:
+            case m.Welcome() if self.search:
+                self.leader = self.search.links[self.link or 0]
+                self.search.close(keep=self.link)
+                self.search, self.fence_at, self._heard = None, math.inf, now
+                for kind in (m.Checked, m.Preempt) if self.applying else ():
+                    if kind in self._standing:  # The lobby had no use for it.
+                        self.say(self._standing[kind])
+                self.applying = False
+            case m.Update(line, mates, view):
+                self.contacts = Contacts(line, mates, view, self.contacts.gone)
+            case m.Plan():
+                self.plan, self._roll_call = message, math.inf
+                if message.rank != 0:  # Rank 0 answers once its store listens.
+                    self.say(m.Ready(message.serial))
+            case m.Start() if self.plan:
+                self.start, self.stop, self._started = message, None, self.plan.attempt
+                self.tally = Tally()
+                self._standing.pop(m.Arrive, None)
+            case m.Stop():
+                self.stop = message
+            case m.Beat(asks):
+                self._heard = now
+                if asks and self.start:
+                    self.say(m.Alive(min(self._local.idle(), m.LONGEST_IDLE), self._local.step()))
+            case m.Hold():
+                self.hold, self._heard = message, now
+            case m.Poll(action=action):
+                self.say(self.tally.poll(message))
+                if action == "stop":  # It must outlive the rank that got the signal.
+                    self._standing[m.Preempt] = m.Preempt()
+            case m.Target():
+                self.tally.aim(message)
+            case m.Roll():
+                self.say(message)
+            case m.Notice(text):
+                self.notices.append(text)
+            case m.Finish(known):
+                self._finished, self._may_leave = True, self._may_leave or known
+                self.say(m.Finished(known))
+            case m.Leave(loss):
+                self._farewell = loss
+
+    def _conclude(self, verdict: m.Verdict, now: float) -> None:
+        self.verdict = verdict
+        if not isinstance(verdict, m.Release):
+            self.stop = self.stop or m.Stop(loss=False)
+        if isinstance(verdict, m.Out):  # The link stays: closing it says that the function ended.
+            if verdict.kind != "discarded" and not self.meeting and not self.applying:
+                self.fence_at = min(self.fence_at, now + self._timing.grace)
+        else:
+            self.contacts.gone.update(verdict.gone)
+            self.fence_at = math.inf
+            if self.link is not None:
+                self._post.drop(self.link)
+        if self.search:
+            self.search.close(keep=self.link)
+        self.search = None
+
+    def _lose_leader(self, leader: m.Peer, how: m.Break, now: float, awake: float) -> None:
+        if how == "closed":
+            self._bury(leader)
+        else:
+            self._doubt(leader, how, now)
+        self.link = self.leader = self._farewell = None
+        self.stop, self.hold = m.Stop(loss=True), m.Hold()
+        deadline = (
+            awake if leader.rank == self._local.me.rank else self._contact
+        ) + self._timing.lease
+        if not self.meeting:
+            self.fence_at = deadline + self._timing.grace
+        else:
+            deadline = now + (self._timing.barrier if self.contacts.mates else self._timing.search)
+        self._look(now, deadline)
+
+    def _look(self, now: float, deadline: float) -> None:
+        line = [peer for peer in self.contacts.line if peer.rank not in self.contacts.gone]
+        self.search = Search(line, self._post, now, deadline)
+        self._searched = self._roll_call = now
+        if now >= deadline:
+            self._conclude(self._isolation(self.search), now)
+
+    def _vote(self, now: float) -> None:
+        if not self.search or (best := self.search.best()) in (None, self.link):
+            return
+        if self.link is not None:
+            self._post.drop(self.link)
+            self._doubt(self.search.links[self.link], "reset", now)
+            self.search.failed(self.link, now)
+        self.link = best
+        planned = self.plan.attempt if self.plan else -1
+        doubts = {rank: until - now for rank, until in self._doubts.items() if until > now}
+        me, terms, gone = self._local.me, self._local.terms, dict(self.contacts.gone)
+        self.say(
+            m.Join(me, terms, self._started, planned, self._finished, doubts, gone, self.applying)
+        )
+        # The arrival goes last, since the last of those settles the roster.
+        for message in sorted(self._standing.values(), key=lambda said: isinstance(said, m.Arrive)):
+            self.say(message)
+
+    def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:
+        unaware = SKEW if how == "silent" else self._timing.notice
+        self._doubts[peer.rank] = now + unaware
+
+    def _bury(self, peer: m.Peer) -> None:
+        farewell = self._farewell if peer == self.leader else None
+        self.contacts.gone.setdefault(peer.rank, farewell or m.Loss("died"))
+        if self.search:
+            self.search.strike(peer.rank)
+
+    def _call_roll(self, now: float) -> None:
+        """A new coordinator saw no link close, so each machine tells it of its own dead."""
+        gone = self.contacts.gone
+        mates = [peer for peer in self.contacts.mates if peer.rank not in gone]
+        if dead := [peer for peer in mates if self._local.is_dead(peer)]:
+            for peer in dead:
+                self._bury(peer)
+            self.say(m.Gone({peer.rank: gone[peer.rank] for peer in dead}))
+        self._roll_call = now + min(max(0.005, (now - self._searched) / 4), 1.0)
+
+    def _patience(self) -> float:
+        """The kernel answers for a coordinator that is stopped, so it must also be heard from."""
+        if self.hold.coordinator or not self.leader or self.leader.rank == self._local.me.rank:
+            return math.inf
+        return self._heard + self._timing.barrier
+
+    def _isolation(self, search: Search) -> m.Verdict:
+        if self._may_leave:  # Only the release went missing, and the others may well have left.
+            return m.Release({})
+        if self.applying and any(offer.leading for offer in search.offers.values()):
+            return m.Out(
+                "isolated", "was not let in within barrier_timeout: its rank is not vacant"
+            )
+        answered = {search.links[link].rank for link in search.offers}
+        silent = [peer.rank for peer in search.candidates if peer.rank not in answered]
+        if not search.candidates:
+            detail = "every rank that could coordinate is dead"
+        elif silent:
+            detail = f"no answer from {m.named(silent)}"
+        else:
+            detail = "too few ranks answered"
+        when = "within barrier_timeout" if self.meeting or self.applying else "in time"
+        unconfirmed = ", after all ranks had returned" if self._finished else ""
+        return m.Out(
+            "isolated", f"found no coordinator with a quorum {when}{unconfirmed}: {detail}"
+        )

@@ -1,0 +1,111 @@
+"""The coordinator's count of who is present, missing or dead, and who could succeed it."""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from inprocess._membership.protocol import messages as m
+
+LINE_LENGTH = 16
+
+
+class Electorate:
+    """Voters are all who are not known to be dead. Those with a link are present."""
+
+    def __init__(self, voters: Iterable[int], fresh: Iterable[int], post: m.Post) -> None:
+        self.voters = set(voters)
+        self.fresh = self.voters.intersection(fresh)
+        """Until all have heard of these, a quorum must be one with them and one without."""
+        self.links: dict[int, int] = {}
+        self.ranks: dict[int, int] = {}
+        self.fenced_at = -math.inf
+        """By this time every missing voter has stopped for good."""
+        self._post = post
+
+    @property
+    def complete(self) -> bool:
+        return len(self.links) == len(self.voters)
+
+    @property
+    def missing(self) -> list[int]:
+        return sorted(self.voters - self.links.keys())
+
+    def has_quorum(self) -> bool:
+        if self.complete:
+            return True
+        if not self._carries(self.voters, len(self.links)):
+            return False
+        if not self.fresh or not (older := self.voters - self.fresh):
+            return True
+        return self._carries(older, len(older & self.links.keys()))
+
+    def _carries(self, voters: set[int], present: int) -> bool:
+        lead = 2 * present - len(voters)
+        return lead > 0 or (lead == 0 and min(voters, default=-1) in self.links)
+
+    def enrol(self, rank: int, link: int) -> None:
+        self.voters.add(rank)
+        self.fresh.add(rank)
+        self.admit(rank, link)
+
+    def admit(self, rank: int, link: int) -> None:
+        self.disconnect(rank)
+        self.links[rank], self.ranks[link] = link, rank
+
+    def disconnect(self, rank: int) -> None:
+        if (link := self.links.pop(rank, None)) is not None:
+            del self.ranks[link]
+            self._post.drop(link)
+
+    def bury(self, rank: int) -> None:
+        self.disconnect(rank)
+        self.voters.discard(rank)
+        self.fresh.discard(rank)
+
+    def allow_until(self, time: float) -> None:
+        self.fenced_at = max(self.fenced_at, time)
+
+    def send(self, rank: int, message: m.Message) -> None:
+        if rank in self.links:
+            self._post.send(self.links[rank], message)
+
+    def broadcast(self, message: m.Message) -> None:
+        for link in self.ranks:
+            self._post.send(link, message)
+
+
+class Briefer:
+    """Keeps every rank's contacts current, at a cost in proportion to the number of ranks."""
+
+    def __init__(self, electorate: Electorate, me: m.Peer) -> None:
+        self._electorate, self._me = electorate, me
+        self.line: tuple[m.Peer, ...] = ()
+        self._briefed: set[int] = set()
+
+    def brief(self, view: m.View, leaving: Iterable[int]) -> None:
+        staying = self._electorate.voters.difference(leaving)
+        machines: dict[str, list[m.Peer]] = {}
+        for peer in sorted(view.peers, key=lambda peer: peer.rank):
+            if peer.rank in self._electorate.voters:
+                machines.setdefault(peer.machine, []).append(peer)
+        hosts = [[peer for peer in peers if peer.rank in staying] for peers in machines.values()]
+        line = _spread([peers for peers in hosts if peers])
+        line += () if self._me in line else (self._me,)
+        if line != self.line or view.fresh:  # A newcomer has mates, too.
+            self.line, self._briefed = line, set()
+        successors = {peer.rank for peer in line}
+        for peers in machines.values():
+            for peer in peers:
+                link, successor = self._electorate.links.get(peer.rank), peer.rank in successors
+                if link is not None and (successor or link not in self._briefed):
+                    self._briefed.add(link)
+                    update = m.Update(line, tuple(peers), view if successor else None)
+                    self._electorate.send(peer.rank, update)
+
+
+def _spread(hosts: list[list[m.Peer]]) -> tuple[m.Peer, ...]:
+    """Evenly over the hosts, so that the larger side of a split has a successor in it."""
+    if len(hosts) > LINE_LENGTH:
+        hosts = [hosts[index * len(hosts) // LINE_LENGTH] for index in range(LINE_LENGTH)]
+    rounds = itertools.chain.from_iterable(itertools.zip_longest(*hosts))
+    return tuple(itertools.islice(filter(None, rounds), LINE_LENGTH))

@@ -1,0 +1,83 @@
+"""Turns the last roster and the arrivals into the next roster."""
+
+from collections.abc import Set
+
+import attrs
+
+from inprocess._membership.protocol import messages as m
+from inprocess.rank_assignment._chain import Chain, Keys
+from inprocess.rank_assignment._roster import Roster
+
+
+@attrs.define
+class Seating:
+    order: list[int]
+    active: set[int]
+    peers: dict[int, m.Peer]
+    keys: dict[int, Keys]
+    lost: dict[int, m.Loss]
+    last_ranks: dict[int, int]
+    former_hosts: dict[int, str]
+
+    @classmethod
+    def of(cls, view: m.View) -> "Seating":
+        order = [peer.rank for peer in view.peers]
+        peers = {peer.rank: peer for peer in view.peers}
+        seats = view.last_ranks | {rank: seat for seat, rank in enumerate(order[: view.active])}
+        active, former = set(order[: view.active]), dict(view.former_hosts)
+        return cls(order, active, peers, dict(view.keys), dict(view.lost), seats, former)
+
+    def view(self) -> m.View:
+        keys = {rank: keys for rank, keys in self.keys.items() if any(keys)}
+        peers = tuple(self.peers[rank] for rank in self.order)
+        spares = self.order[len(self.active) :]
+        seats = {rank: self.last_ranks[rank] for rank in spares if rank in self.last_ranks}
+        return m.View(
+            peers, len(self.active), keys, dict(self.lost), seats, dict(self.former_hosts)
+        )
+
+    def holders(self) -> dict[int, int]:
+        """The newest process of each launch rank, in the place of the oldest."""
+        return {m.slot(rank): rank for rank in self.order}
+
+    def propose(self, chain: Chain, culprits: Set[int], without: Set[int] = frozenset()) -> Roster:
+        """Policies know launch ranks alone, so the roster is translated there and back."""
+        holders = self.holders()
+        current = set(holders.values())
+        hosts = {slot: self.peers[rank].host for slot, rank in holders.items()}
+        roster = Roster(
+            holders,
+            lost=map(m.slot, current & (self.lost.keys() | without)),
+            previous=map(m.slot, self.order[: len(self.active)]),
+            last_ranks={m.slot(r): seat for r, seat in self.last_ranks.items() if r in current},
+            culprits=map(m.slot, culprits),
+            hosts=self.former_hosts | hosts,
+        )
+        keys = {
+            m.slot(r): k for r, k in self.keys.items() if r in current or m.slot(r) not in hosts
+        }
+        roster = chain.assign(roster, keys)
+        order, lost, spares = (
+            [holders[slot] for slot in slots if slot in holders]
+            for slots in (roster.order, roster.lost, roster.spares)
+        )
+        return Roster(order, lost=lost, spares=spares)
+
+    def adopt(self, roster: Roster) -> None:
+        active = roster.active
+        self.former_hosts |= {m.slot(rank): self.peers[rank].host for rank in self.lost}
+        self.last_ranks |= {rank: seat for seat, rank in enumerate(active)}
+        self.order = [*active, *(rank for rank in roster.healthy if rank in roster.spares)]
+        self.active, self.lost = set(active), {}
+
+    def census(self) -> m.Census:
+        hosts = {m.slot(rank): self.peers[rank].host for rank in self.order}
+        slots, active = tuple(hosts), len(self.active)
+        return m.Census(slots[:active], slots[active:], hosts)
+
+    def promotions(self, ran: Set[int]) -> str:
+        """The end of a restart's log line: ", spare 8 as rank 3"."""
+        promoted = self.active - ran
+        seats = [(rank, seat) for seat, rank in enumerate(self.order) if rank in promoted]
+        shown = [f", spare {m.slot(rank)} as rank {seat}" for rank, seat in seats[:4]]
+        return "".join(shown) + (f" and {len(seats) - 4} more" if len(seats) > 4 else "")

@@ -1,0 +1,115 @@
+"""How a process outside a job finds it: in a file, or in the descriptors of a local rank."""
+
+import contextlib
+import ctypes
+import glob
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from inprocess import _text
+from inprocess._membership.protocol import messages as m
+from inprocess._os import files
+
+FORMAT_VERSION = 1
+_NAME = "inprocess-card"
+_MFD_CLOEXEC = 1
+_LARGEST = 1 << 16
+_PATIENCE = 2.0
+
+
+class Card(msgspec.Struct, frozen=True):
+    job: str
+    call: int
+    """How many wrapped calls the job has been through."""
+    line: tuple[m.Peer, ...]
+    heartbeat_timeout: float | None
+    version: int = FORMAT_VERSION
+
+    @property
+    def token(self) -> str:
+        return f"{self.job}.{self.call}"
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.replace(path, lambda new: new.write_bytes(msgspec.json.encode(self) + b"\n"))
+
+
+def read_card(path: Path) -> Card | None:
+    """`None` if the file is missing or empty. Another file is refused, as it would be replaced."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST).strip()
+        card = msgspec.json.decode(data, type=Card) if data else None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise ValueError(
+            f"{path} is not a rendezvous file. Name one that does not exist."
+        ) from None
+    if card and card.version > FORMAT_VERSION:
+        raise ValueError(f"{path} was written by a later release of inprocess.")
+    return card
+
+
+def of_local_ranks() -> Iterator[tuple[int, Card]]:
+    """The pid and the card of each process that this user may look into."""
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError, ValueError):
+            if os.readlink(link).startswith(f"/memfd:{_NAME}") and (card := read_card(Path(link))):
+                yield int(link.split("/")[2]), card
+
+
+def _memory_file() -> int:
+    """Conda's Pythons are built against a glibc too old for them to have `os.memfd_create`."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
+    return fd
+
+
+class Display:
+    """Shows a rank's card. The descriptor needs no directory, and is gone with the process."""
+
+    def __init__(self, shared: str | None) -> None:
+        self.fd = _memory_file()
+        self._shared = Path(shared).absolute() if shared else None
+        self._size = 0
+        self._writer: threading.Thread | None = None
+        self._newest: Card | None = None
+        self._warned = False
+
+    def show(self, card: Card, leading: bool) -> None:
+        """Does not block: shared storage can."""
+        data = msgspec.json.encode(card).ljust(self._size)
+        self._size = os.pwrite(self.fd, data, 0)
+        if leading and self._shared:
+            self._newest, earlier = card, self._writer
+            self._writer = threading.Thread(
+                target=self._share, args=(card, earlier), name="inprocess-card", daemon=True
+            )
+            self._writer.start()
+
+    def close(self) -> None:
+        os.close(self.fd)
+        if self._writer:
+            self._writer.join(_PATIENCE)
+
+    def _share(self, card: Card, earlier: threading.Thread | None) -> None:
+        if earlier:
+            earlier.join()
+        try:
+            if card is self._newest and self._shared:
+                card.write(self._shared)
+        except OSError as error:
+            if not self._warned:
+                self._warned, text = True, _text.exception(error)
+                logging.getLogger("inprocess").warning(
+                    "inprocess: cannot write rendezvous_file, so no host can come back: %s", text
+                )

@@ -1,0 +1,227 @@
+"""How a wrapped call finds the others: through a store at first, by its contacts afterwards."""
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import resource
+import socket
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from inprocess import _text
+from inprocess._launch.variables import MOST_RANKS, Launch
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.member import Contacts, Member
+from inprocess._membership.transport import admin_client
+from inprocess._membership.transport.job_address import Card, read_card
+from inprocess._os import addresses
+from inprocess._os.threads import call_within
+from inprocess._reporting import status
+from inprocess.config import FaultToleranceConfig
+from inprocess.exception import RestartError, TimeoutError
+
+StoreFactory = Callable[..., Any]
+_YEAR = 365 * 86400.0
+_PROBE_PATIENCE = 5.0
+
+
+class _Invitation(m.Record, frozen=True):
+    job: str
+    coordinator: m.Peer
+
+
+@attrs.frozen
+class _Past:
+    """What the last call of this process left for the next. No contacts: it left the job."""
+
+    job: str
+    me: m.Peer
+    contacts: Contacts | None
+    calls: int
+
+
+_pasts: dict[tuple[int, Launch], _Past] = {}
+_missed: dict[tuple[int, Launch], int] = {}
+"""How many of the job's calls a replacement has come too late for."""
+
+
+class TooLate(Exception):
+    """This process is a replacement, and the job is past the call that it has reached."""
+
+
+class Meeting:
+    """Yields a listening socket, the job's id and this rank's first contacts."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        config: FaultToleranceConfig,
+        store_factory: StoreFactory | None,
+        store_kwargs: Mapping[str, Any],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._launch, self._key = launch, (os.getpid(), launch)
+        self._patience = config.barrier_timeout or _YEAR
+        self._store: Any = None
+        past = _pasts.get(self._key)
+        if past and not past.contacts:
+            raise RestartError("This rank left the job in an earlier call, and cannot rejoin it.")
+        self._heartbeat = config.heartbeat_timeout
+        running = None if past else self._find_running(config)
+        stack.callback(self._close_store)
+        _make_room(launch.world_size, stack)
+        address = past.me.address if past else self._address(config, store_kwargs, running)
+        prefer = past.me.port if past else 0
+        self.listener = stack.enter_context(self._listen(address, config, store_kwargs, prefer))
+        host = config.node_name or socket.gethostname()
+        rank = launch.rank + (MOST_RANKS * (1 + int.from_bytes(os.urandom(5))) if running else 0)
+        rank = past.me.rank if past else rank
+        self.me = _introduce(rank, host, address, self.listener.getsockname()[1])
+        if past and past.contacts:
+            self._job, self._calls, self.contacts = past.job, past.calls + 1, past.contacts
+        elif running:
+            self._job, self._calls = running.job, _missed[self._key] - 1
+            self.contacts = Contacts(running.line, running=True)
+        else:
+            invitation = self._first(store_factory, dict(store_kwargs))
+            self._job, self._calls = invitation.job, 0
+            self.contacts = Contacts((invitation.coordinator,))
+
+    @property
+    def job(self) -> str:
+        return self.card(()).token
+
+    def card(self, line: tuple[m.Peer, ...]) -> Card:
+        return Card(self._job, self._calls, line, self._heartbeat)
+
+    def vacate(self, port: int) -> None:
+        """The store stays up to turn a late twin away at once, unless the script wants its port."""
+        if getattr(self._store, "port", None) == port:
+            self._close_store()
+
+    def _close_store(self) -> None:
+        store, self._store = self._store, None
+        if store is not None and self._launch.rank == 0:
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                call_within(lambda: store.delete_key(_invitation_key()), 2, "Leaving the store")
+
+    def remember(self, member: Member) -> None:
+        if self._launch.world_size > 1 and member.contacts.mates:
+            stayed = isinstance(member.verdict, m.Release | m.End)
+            contacts = member.contacts if stayed else None
+            _pasts[self._key] = _Past(self._job, self.me, contacts, self._calls)
+
+    def _find_running(self, config: FaultToleranceConfig) -> Card | None:
+        """The job that this process is to join in place of a lost one, if any."""
+        found = None
+        if path := os.environ.get(status.REPLACES):
+            found = read_card(Path(path))
+        elif config.rendezvous_file and self._launch.world_size > 1:
+            read = functools.partial(read_card, Path(config.rendezvous_file))
+            found = call_within(read, self._patience, "Reading rendezvous_file")
+            # An earlier job may have left it, unless this process has seen the job run.
+            if (
+                found
+                and self._key not in _missed
+                and not admin_client.is_running(found, _PROBE_PATIENCE)
+            ):
+                found = None
+        if found:
+            calls = _missed[self._key] = _missed.get(self._key, 0) + 1
+            if calls <= found.call:
+                raise TooLate
+        return found
+
+    def _address(
+        self,
+        config: FaultToleranceConfig,
+        store_kwargs: Mapping[str, Any],
+        running: Card | None,
+    ) -> str:
+        if running:  # `MASTER_ADDR` may name a host that is gone.
+            return addresses.own_address(config.interface, running.line[0].address)
+        master = store_kwargs.get("host_name") or (self._launch.master or [None])[0]
+        alone = self._launch.world_size == 1
+        target = addresses.resolve(master) if master and not alone else None
+        return addresses.own_address(config.interface, target)
+
+    def _listen(
+        self, address: str, config: FaultToleranceConfig, kwargs: Mapping[str, Any], prefer: int
+    ) -> socket.socket:
+        """Never on the meeting's port, which rank 0 may not have taken yet."""
+        reserved = kwargs.get("port") or (self._launch.master or (None, None))[1]
+        return addresses.listen(address, config.port_range, prefer, avoid=reserved)
+
+    def _first(self, factory: StoreFactory | None, kwargs: dict[str, Any]) -> _Invitation:
+        invitation = _Invitation(os.urandom(16).hex(), self.me)
+        if self._launch.world_size == 1:
+            return invitation
+        from inprocess.store import TCPStore
+
+        if factory in (None, TCPStore):
+            factory = TCPStore
+            kwargs.setdefault("timeout", timedelta(seconds=self._patience))
+        assert factory is not None
+        talk = functools.partial(self._exchange, functools.partial(factory, **kwargs), invitation)
+        # A store blocks for ever on a stopped server, and on a port that some other program holds.
+        return call_within(talk, self._patience + 2, "The first meeting at rank 0's store")
+
+    def _exchange(self, make_store: Callable[[], Any], invitation: _Invitation) -> _Invitation:
+        began, key = time.monotonic(), _invitation_key()
+        store = make_store()
+        if self._launch.rank == 0:
+            store.set(key, msgspec.json.encode(invitation))
+            self._store = store
+            return invitation
+        while not store.check([key]):  # A wait that times out floods the log.
+            if (waited := time.monotonic() - began) >= self._patience:
+                limit = f"barrier_timeout ({self._patience:g} s)"
+                raise TimeoutError(f"rank 0 did not show up within {limit}.")
+            time.sleep(min(0.002 + waited / 10, 0.5))
+        return msgspec.json.decode(store.get(key), type=_Invitation)
+
+
+def _invitation_key() -> str:
+    """Torchrun keeps its store when it relaunches the workers."""
+    return f"inprocess/{m.VERSION}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/invitation"
+
+
+def _make_room(world_size: int, stack: contextlib.ExitStack) -> None:
+    """Any rank may come to hold two links' and two stores' connections for every other."""
+    limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := min(4 * world_size + 768, hard if hard >= 0 else math.inf)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(wanted), hard))
+        stack.callback(_restore_limit, limits)
+
+
+def _restore_limit(limits: tuple[int, int]) -> None:
+    with contextlib.suppress(ValueError):  # The function has lowered the hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def _introduce(rank: int, host: str, address: str, port: int) -> m.Peer:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    machine = hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {address}".encode())
+    host = _text.one_line(host, 255)
+    task, kept = os.environ.get("SLURM_ARRAY_TASK_ID", "")[:20], status.KEPT in os.environ
+    return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid(), task, kept)
+
+
+def is_dead(peer: m.Peer) -> bool:
+    """A reused pid reads as alive, which costs time but never safety."""
+    try:
+        os.kill(peer.pid, 0)
+        # In a pid namespace that borrows its parent's /proc, the numbers there mean other things.
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return False
+        return Path(f"/proc/{peer.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"Z", b"X")
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)

@@ -1,0 +1,108 @@
+"""One non-blocking TCP connection that carries lines."""
+
+import contextlib
+import errno
+import math
+import select
+import socket
+import struct
+
+from inprocess._membership.protocol.messages import Break
+
+_LONGEST_USER_TIMEOUT = 2**31 - 1
+_TCP_INFO = struct.Struct("B55xI")  # tcpi_state and tcpi_last_ack_recv
+_ESTABLISHED = 1
+
+
+class Wire:
+    def __init__(self, sock: socket.socket, poller: select.epoll, limit: int) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.fd = sock.fileno()
+        self.limit = limit
+        self.ended: Break | None = None
+        self.overflowed = False
+        self._sock, self._poller = sock, poller
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        self._watching = select.EPOLLIN
+        self._error: int | None = None
+
+    def watch(self) -> None:
+        self._poller.register(self.fd, self._watching)
+
+    def connect(self, address: str, port: int) -> None:
+        if (code := self._sock.connect_ex((address, port))) not in (0, errno.EINPROGRESS):
+            self._fail(code)
+        self.watch()
+
+    def keep_alive(self, silence: float) -> None:
+        """Has the kernel find a silent host, however busy Python is at either end."""
+        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_KEEPIDLE, 1),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, int(min(silence * 1000, _LONGEST_USER_TIMEOUT))),
+        ):
+            self._sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def quiet_for(self, even_if_ended: bool) -> float:
+        """Seconds since the other end's kernel last acknowledged anything."""
+        info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        state, milliseconds = _TCP_INFO.unpack(info)
+        return float(milliseconds) / 1000 if state == _ESTABLISHED or even_if_ended else math.inf
+
+    def write(self, data: bytes = b"") -> None:
+        """Sends what it can; the rest goes when this is called again."""
+        self._outgoing += data
+        if not self._outgoing or self.ended:
+            return
+        try:
+            del self._outgoing[: self._sock.send(self._outgoing, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._outgoing.clear()
+            self._error = error.errno  # The next read reports it, after the last words.
+        wanted = select.EPOLLIN | (select.EPOLLOUT if self._outgoing else 0)
+        if wanted != self._watching:
+            self._watching = wanted
+            self._poller.modify(self.fd, wanted)
+
+    def read(self) -> list[bytes]:
+        """Returns the lines that have arrived. One over `limit` ends the connection."""
+        while not self.ended and len(self._incoming) <= self.limit:
+            try:
+                data = self._sock.recv(1 << 16)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                self._fail(error.errno)
+                break
+            self._incoming += data
+            if not data and self._error:
+                self._fail(self._error)
+            elif not data:
+                self.ended = "closed"
+        if b"\n" not in self._incoming:
+            if len(self._incoming) > self.limit:
+                self.ended, self.overflowed = "reset", True
+            return []
+        *lines, rest = bytes(self._incoming).split(b"\n")
+        self._incoming = bytearray(rest)
+        return lines
+
+    def close(self, reset: bool) -> None:
+        if self._sock.fileno() < 0:
+            return
+        with contextlib.suppress(OSError):
+            self._poller.unregister(self.fd)
+            if reset:
+                self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            else:
+                self._sock.shutdown(socket.SHUT_WR)  # Also if a child still holds a copy.
+        self._sock.close()
+
+    def _fail(self, code: int | None) -> None:
+        # A connection that timed out reports the last ICMP error that it saw, if any.
+        cut = code in (errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE)
+        self.ended = "reset" if cut else "silent"

@@ -1,0 +1,1 @@
+"""Files, forks, sockets, threads and NUMA: what the rest needs of Linux and the interpreter."""

@@ -1,0 +1,1 @@
+"""Writes snapshots to a directory, and reads them back."""

@@ -1,0 +1,1 @@
+"""Sends snapshots to a backup rank, on a group of their own."""

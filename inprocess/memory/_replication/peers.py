@@ -1,0 +1,44 @@
+"""Messages between the ranks, on a Gloo group that the user's collectives never meet."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from inprocess.memory._capture.codec import from_bytes, to_bytes
+
+T = TypeVar("T")
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        """`group` is `None` for one rank alone."""
+        self.group: Any = group
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+
+    def barrier(self) -> None:
+        if self.group:
+            self.group.barrier().wait()
+
+    def gather(self, value: T, kind: Any) -> list[T]:
+        return list(self.exchange(dict.fromkeys(range(self.size), value), kind).values())
+
+    def exchange(self, outgoing: Mapping[int, T], kind: Any) -> dict[int, T]:
+        """Every rank calls it with what it has for whom, and gets what came from whom."""
+        if not self.group:
+            return dict(outgoing)
+        encode = msgspec.msgpack.encode
+        bodies = [encode(outgoing[r]) if r in outgoing else b"" for r in range(self.size)]
+        sent = [*map(len, bodies)]
+        sizes = torch.empty(self.size, dtype=torch.int64, device="cpu")
+        self.group.alltoall_base(sizes, torch.tensor(sent, device="cpu"), [], []).wait()
+        got = sizes.tolist()
+        data = torch.empty(sum(got), dtype=torch.uint8, device="cpu")
+        self.group.alltoall_base(data, from_bytes(b"".join(bodies)), got, sent).wait()
+        return {
+            rank: msgspec.msgpack.decode(to_bytes(body), type=kind)
+            for rank, body in enumerate(data.split(got))
+            if len(body)
+        }

@@ -1,0 +1,57 @@
+"""What the memory needs of the attempt that it serves."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import attrs
+import torch.distributed as dist
+
+from inprocess._backends.stateless import GroupMaker
+from inprocess.memory._replication.peers import Peers
+from inprocess.rank_assignment._layout import Layout
+from inprocess.state import State
+
+
+@attrs.frozen(kw_only=True)
+class Seat:
+    state: State
+    host: str
+    policies: Iterable[object]
+    store: Callable[[], dist.Store]
+    track: Callable[[dist.ProcessGroup], None]
+    quiet: Callable[[], AbstractContextManager[object]]
+    aborted: Callable[[], bool]
+    """Whether the device may have run work on garbage."""
+    restarts: bool
+
+    @property
+    def size(self) -> int:
+        return self.state.active_world_size or 0
+
+    @property
+    def spares(self) -> int:
+        return self.state.world_size - self.size
+
+    @property
+    def layout(self) -> Layout | None:
+        return next((policy for policy in self.policies if isinstance(policy, Layout)), None)
+
+    def alone(self) -> "Seat":
+        state = attrs.evolve(self.state, rank=0, world_size=1, active_world_size=1)
+        return attrs.evolve(self, state=state)
+
+    def check(self, layout: Layout) -> None:
+        if self.size % layout.replica_size:
+            raise ValueError(f"{self.size} ranks do not make whole replicas of {layout}.")
+        if dist.is_initialized() and (size := dist.get_world_size()) > self.size:
+            raise ValueError(
+                f"The default group has {size} ranks, but the wrapper knows of {self.size}. "
+                "remember() needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT to be set."
+            )
+
+    def peers(self, spares: Sequence[int] = ()) -> Peers:
+        if len(members := [*range(self.size), *spares]) == 1:
+            return Peers(None)
+        maker = GroupMaker(self.store(), self.state.rank, self.state.world_size, self.track)
+        with self.quiet():
+            return Peers(maker.make(members, "gloo"))

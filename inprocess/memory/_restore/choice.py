@@ -1,0 +1,104 @@
+"""Decides, from what each process holds, which steps are whole and who sends what. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from inprocess.memory._capture.records import Family, Generation, Path, Record, Share
+
+
+class Holding(Record, frozen=True):
+    """One frame in some process's vault."""
+
+    generation: Generation
+    rank: int
+    committed: bool
+    has_prelude: bool
+    families: list[Family] | None
+    """`None` if it has no list of that rank's weights."""
+    shares: list[Share]
+    on_host: bool
+
+
+class Inventory(Record, frozen=True):
+    host: str
+    holdings: list[Holding]
+    committed: int | None
+    witness: bool
+    updated: bool
+    fresh: dict[Path, int] | None
+    """From the first replica: checksums of its note, as the function has just built it."""
+
+
+Source = tuple[int, Holding]
+"""A process, and a frame of its."""
+
+
+class Catalogue:
+    """Who holds what of one generation."""
+
+    def __init__(self, generation: Generation, sources: Sequence[Source]) -> None:
+        self.generation, self._sources = generation, sources
+        self._shares: dict[Share, list[Source]] = defaultdict(list)
+        for source in sources:
+            for share in source[1].shares:
+                self._shares[share].append(source)
+
+    def has_all_weights(self) -> bool:
+        parts = self.generation.parts
+        lists = {h.rank % parts: h.families for _, h in self._sources if h.families is not None}
+        families = {family for listed in lists.values() for family in listed}
+        shares = (share for family in families for share in family.shares())
+        return len(lists) == parts and all(share in self._shares for share in shares)
+
+    def places(self) -> set[tuple[int, object]]:
+        """Which process holds which share, and which rank's note."""
+        notes = {(process, h.rank) for process, h in self._sources if h.committed}
+        return {(process, share) for process, h in self._sources for share in h.shares} | notes
+
+    def share(self, share: Share, rank: int) -> Source:
+        return _nearest(self._shares[share], rank)
+
+    def listing(self, rank: int) -> Source:
+        """A frame that lists the weights of `rank`'s place in a replica."""
+        return _nearest(self._alike(rank, lambda holding: holding.families is not None), rank)
+
+    def own(self, rank: int) -> Source | None:
+        """The note of `rank`, or else its prelude."""
+        own = self._alike(rank, lambda holding: holding.rank == rank)
+        best = [source for source in own if source[1].committed] or own
+        return _nearest(best, rank) if best else None
+
+    def donors(self, rank: int) -> list[Source]:
+        """The notes of up to two replicas of `rank`; the second shows what differs by rank."""
+        sources = sorted(self._alike(rank, lambda h: h.committed), key=lambda s: s[1].has_prelude)
+        one_each = {source[1].rank: source for source in sources}.values()
+        return sorted(one_each, key=lambda s: (not s[1].has_prelude, -s[1].rank))[:2]
+
+    def _alike(self, rank: int, test: Callable[[Holding], bool]) -> list[Source]:
+        parts = self.generation.parts
+        return [s for s in self._sources if s[1].rank % parts == rank % parts and test(s[1])]
+
+
+def catalogues(inventories: Sequence[Inventory]) -> list[Catalogue]:
+    """Of the generations that lack no weight, newest first."""
+    sources: dict[Generation, list[Source]] = defaultdict(list)
+    for process, inventory in enumerate(inventories):
+        for holding in inventory.holdings:
+            sources[holding.generation].append((process, holding))
+    found = [Catalogue(key, sources[key]) for key in sorted(sources, reverse=True)]
+    return [catalogue for catalogue in found if catalogue.has_all_weights()]
+
+
+def lonely(shares: Sequence[Sequence[Share]], hosts: Sequence[str]) -> set[Share]:
+    """The shares that the loss of one host would lose or, on a single host, of one rank."""
+    places: Sequence[object] = hosts if len(set(hosts)) > 1 else range(len(hosts))
+    homes: dict[Share, set[object]] = defaultdict(set)
+    for place, held in zip(places, shares, strict=True):
+        for share in held:
+            homes[share].add(place)
+    return {share for share, where in homes.items() if len(where) == 1}
+
+
+def _nearest(sources: Sequence[Source], rank: int) -> Source:
+    """This process if it can be; otherwise the load is spread."""
+    return next((source for source in sources if source[0] == rank), sources[rank % len(sources)])

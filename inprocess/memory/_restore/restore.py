@@ -1,0 +1,163 @@
+"""Gives this rank's objects the newest whole step: from memory, or else from a checkpoint."""
+
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+from inprocess.exception import RestartAbort
+from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.objects import Objects, encode, mismatch
+from inprocess.memory._capture.records import Parcel, Path
+from inprocess.memory._capture.targets import Target, targets
+from inprocess.memory._checkpoints.saver import Saver
+from inprocess.memory._replication.peers import Peers
+from inprocess.memory._replication.placement import Seat
+from inprocess.memory._restore import spares
+from inprocess.memory._restore.search import Find, Quality, Search, Wants, inventory
+from inprocess.memory._restore.transfer import Transfer
+
+if TYPE_CHECKING:
+    from inprocess.memory._checkpoints.directory import Checkpoint, Directory
+
+_log = logging.getLogger("inprocess")
+
+
+class Start(NamedTuple):
+    step: int
+    parts: int
+    hosts: list[str]
+
+
+class Restore:
+    """All active ranks make one and run it."""
+
+    def __init__(
+        self, seat: Seat, vault: Vault, peers: Peers, objects: Objects, parts: int
+    ) -> None:
+        self._seat, self._vault, self._peers, self._objects = seat, vault, peers, objects
+        self._parts, self._fresh = parts, objects.leaves()
+        self._wants = Wants(objects, vault.as_built(objects.given, encode(self._fresh.others)))
+
+    def run(self, saver: Saver) -> Start:
+        search, directory = self._search(), saver.directory
+        saved = saver.newest(patient=not search.best)
+        step = search.best.catalogue.generation.step if search.best else None
+        if search.best:  # Even if it is not used, since spares that were called in are waiting.
+            self._from_memory(search, search.best)
+        if directory and saved is not None and (step is None or saved > step):
+            self._from_disk(search, directory.open(step := saved))
+        elif step is None and not self._never_began(search):
+            raise RestartAbort(_epitaph(search, directory))
+        elif search.best:
+            self._report(search, search.best)
+        hosts = [entry.host for entry in search.inventories[: self._seat.size]]
+        return Start(step or 0, self._parts, hosts)
+
+    def _search(self) -> Search:
+        seat, first = self._seat, self._peers.rank < self._parts
+        mine = inventory(self._vault, seat.host, self._wants.fresh if first else None)
+        search = Search(self._peers, self._vault, mine, self._wants)
+        exact = search.best and search.best.quality is Quality.EXACT
+        if exact or not seat.spares or self._never_began(search):
+            return search
+        called = spares.call_in(seat) if self._peers.rank == 0 else []
+        if called := self._peers.gather(called, list[int])[0]:
+            return Search(seat.peers(called), self._vault, mine, self._wants)
+        return search
+
+    def _never_began(self, search: Search) -> bool:
+        entries = search.inventories
+        witnessed = self._seat.state.iteration == 0 or any(entry.witness for entry in entries)
+        return witnessed and not any(entry.updated for entry in entries)
+
+    def _from_memory(self, search: Search, find: Find) -> None:
+        assert find.parcel and find.parcel.note
+        # Until this attempt's copies are made, the next fault may need a step that lies elsewhere.
+        chosen, places = find.catalogue.generation, find.catalogue.places()
+        older = [c for c in search.catalogues if c.generation < chosen and c.places() - places]
+        kept = {chosen, *(catalogue.generation for catalogue in older)}
+        self._vault.keep_only(kept.__contains__, reuse=True)
+        wanted = self._targets(find.parcel)
+        transfer = Transfer(search.peers, self._vault, find.catalogue)
+        blocks = transfer.run(wanted, self._objects.modules)
+        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, find.parcel.note)
+
+    def _from_disk(self, search: Search, checkpoint: "Checkpoint") -> None:
+        rank, summary = self._peers.rank, checkpoint.summary
+        parts, size = summary.replica_size, summary.world_size
+        for name, thing in self._objects.given.items() if size != self._seat.size else ():
+            if any(kind.__name__ == "StatefulDataLoader" for kind in type(thing).__mro__):
+                raise mismatch(
+                    f"{name} is a StatefulDataLoader saved on {size} ranks, which on "
+                    f"{self._seat.size} would repeat or drop samples. Use a GlobalBatchLoader"
+                )
+        first = checkpoint.parcel(rank % parts)
+        if rank < size:
+            note = checkpoint.parcel(rank).note or {}
+        else:
+            donors = [first, checkpoint.parcel(size - parts + rank % parts)]
+            note, _ = search.make_up(rank, None, donors, parts, new=True)
+        wanted = self._targets(Parcel(first.generation, rank, note, entries=first.entries))
+        blocks = checkpoint.weights(wanted)
+        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, note)
+        resumed = f"from the checkpoint {checkpoint.folder}"
+        if self._never_began(search) and not any(i.holdings for i in search.inventories):
+            self._say(f"resuming {resumed}.")
+        else:
+            self._say(f"{_cause(search)}. Resuming {resumed}: {_loss(search, summary.step)}.")
+
+    def _targets(self, parcel: Parcel) -> dict[Path, Target]:
+        parts, size = parcel.generation.parts, parcel.generation.size
+        if parts != self._parts and not parts == size == self._seat.size:
+            raise mismatch(
+                f"a replica of it takes {parts} of {size} ranks, but now one takes {self._parts} "
+                f"of {self._seat.size}. If ranks hold different weights, pass layout="
+            )
+        self._parts = parts
+        self._objects.check(parcel, self._fresh)
+        return targets(self._objects, parcel.entries or {}, self._fresh)
+
+    def _report(self, search: Search, find: Find) -> None:
+        step = find.catalogue.generation.step
+        if remarks := [verdict.remark for verdict in find.verdicts if verdict.remark]:
+            more = f", and likewise for {len(remarks) - 1} more" if remarks[1:] else ""
+            self._say(f"step {step} is resumed, but not to the bit: {remarks[0]}{more}.")
+        if (_furthest(search) or 0) > step:
+            self._say(f"resuming from the copy of step {step}: {_loss(search, step)}.")
+
+    def _say(self, text: str) -> None:
+        if self._peers.rank == 0:
+            _log.warning("inprocess: %s", text)
+
+
+def _furthest(search: Search) -> int | None:
+    steps = (entry.committed for entry in search.inventories)
+    return max((step for step in steps if step is not None), default=None)
+
+
+def _loss(search: Search, step: int) -> str:
+    if (furthest := _furthest(search)) is None:
+        return "no rank is left that knows how many steps were lost"
+    lost = max(furthest - step, 0)
+    return "1 step was lost" if lost == 1 else f"{lost} steps were lost"
+
+
+def _cause(search: Search) -> str:
+    if search.best:
+        return f"memory holds nothing newer than step {search.best.catalogue.generation.step}"
+    verdicts = (verdict for find in search.finds for verdict in find.verdicts)
+    if remark := next((v.remark for v in verdicts if v.quality is Quality.LOST), None):
+        return f"the remembered state is gone: {remark}"
+    return (
+        "the remembered state is gone: some weights were lost with all their copies, "
+        "or were being changed on every rank that held them"
+    )
+
+
+def _epitaph(search: Search, directory: "Directory | None") -> str:
+    furthest = _furthest(search)
+    when = "After a restart" if furthest is None else f"After step {furthest}"
+    fallback = f"{directory.path} holds none yet" if directory else "pass checkpoint_dir="
+    return (
+        f"{when}, {_cause(search)}. There is no checkpoint to fall back on: {fallback}. "
+        "Against faults in the update itself, pass snapshot=True."
+    )

@@ -1,0 +1,127 @@
+"""Moves weights from the processes that hold them to the ranks that lack them, and reshards."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from inprocess._torch.tensors import Box
+from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.records import Path, Record
+from inprocess.memory._capture.targets import Target
+from inprocess.memory._replication.peers import Peers
+from inprocess.memory._restore.choice import Catalogue, Source
+
+
+class _Order(Record, frozen=True):
+    path: Path
+    rank: int
+    """Whose frame it is in."""
+    box: Box
+    """Within that rank's block."""
+    by_device: bool
+
+
+class _Move(NamedTuple):
+    key: tuple[str, int, int]
+    """Every process makes its moves in the order of these, so that none waits in a circle."""
+    start: Callable[[], Callable[[], None]]
+    """Returns the function that finishes it."""
+
+
+class Transfer:
+    def __init__(self, peers: Peers, vault: Vault, catalogue: Catalogue) -> None:
+        self._peers, self._vault, self._catalogue = peers, vault, catalogue
+        self._orders: dict[int, list[_Order]] = defaultdict(list)
+        self._moves: list[_Move] = []
+        whole_job = dist.is_initialized() and dist.get_world_size() == peers.size
+        self._nccl = whole_job and "nccl" in dist.get_backend()
+
+    def run(self, targets: dict[Path, Target], copied: Collection[object]) -> dict[Path, Tensor]:
+        """All processes call it. The objects named in `copied` keep no tensor that they load."""
+        blocks = {path: self._plan(path, t, path[0] in copied) for path, t in targets.items()}
+        for receiver, orders in self._peers.exchange(self._orders, list[_Order]).items():
+            for order in orders:
+                self._plan_send(receiver, order)
+        self._moves.sort(key=lambda move: move.key)
+        for _, moves in itertools.groupby(self._moves, lambda move: move.key[0]):
+            for finish in [move.start() for move in moves]:
+                finish()
+        return blocks
+
+    def _plan(self, path: Path, target: Target, copied: bool) -> Tensor:
+        overlaps = list(self._overlaps(target))
+        if len(overlaps) == 1 and overlaps[0][0][0] == self._peers.rank:
+            frame = self._vault.get(self._catalogue.generation, overlaps[0][0][1].rank)
+            held = frame.weights[path]
+            lent = frame.buffer is None and (held.device == target.device or not target.alike)
+            if held.shape == target.box.size and (copied or lent):
+                return held
+        block = target.empty()
+        for (sender, holding), theirs, mine in overlaps:
+            by_device = self._nccl and block.is_cuda and not holding.on_host
+            order = _Order(path, holding.rank, theirs, by_device)
+            if sender == self._peers.rank:
+                _cut(block, mine).copy_(self._held(order))
+            else:
+                self._orders[sender].append(order)
+                self._plan_receive(sender, order, _cut(block, mine))
+        return block
+
+    def _overlaps(self, target: Target) -> Iterator[tuple[Source, Box, Box]]:
+        """Each block that was held and is wanted: from whom, where in theirs and where in ours."""
+        want = target.box
+        for share in target.entry.share.family.shares():
+            have = share.box(target.entry.shape)
+            start = tuple(map(max, have.offset, want.offset))
+            ends = (map(sum, zip(*box, strict=True)) for box in (have, want))
+            size = _minus(tuple(map(min, *ends)), start)
+            if all(length > 0 for length in size):
+                theirs, mine = (Box(_minus(start, box.offset), size) for box in (have, want))
+                yield self._catalogue.share(share, self._peers.rank), theirs, mine
+
+    def _plan_send(self, receiver: int, order: _Order) -> None:
+        def start() -> Any:
+            data = self._held(order).to("cuda" if order.by_device else "cpu").contiguous()
+            return self._group(order).send([_raw(data)], receiver, 0).wait
+
+        self._moves.append(_Move((repr(order.path), self._peers.rank, receiver), start))
+
+    def _plan_receive(self, sender: int, order: _Order, place: Tensor) -> None:
+        def start() -> Callable[[], None]:
+            direct = place.is_contiguous() and (order.by_device or place.is_cpu)
+            device = place.device if order.by_device else "cpu"
+            data = place if direct else torch.empty(place.shape, dtype=place.dtype, device=device)
+            work = self._group(order).recv([_raw(data)], sender, 0)
+
+            def finish() -> None:
+                work.wait()
+                if not direct:
+                    place.copy_(data)
+
+            return finish
+
+        self._moves.append(_Move((repr(order.path), sender, self._peers.rank), start))
+
+    def _held(self, order: _Order) -> Tensor:
+        frame = self._vault.get(self._catalogue.generation, order.rank)
+        return _cut(frame.weights[order.path], order.box)
+
+    def _group(self, order: _Order) -> Any:
+        return dist.group.WORLD if order.by_device else self._peers.group
+
+
+def _minus(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(a - b for a, b in zip(left, right, strict=True))
+
+
+def _cut(tensor: Tensor, box: Box) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(*box, strict=True))]
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
