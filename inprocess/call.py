@@ -9,7 +9,7 @@ from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, get_args
 
-from inprocess._membership.protocol.safe_points import Tally
+from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess._watchdog.scope import Gate
 from inprocess.config import FaultToleranceConfig
@@ -23,14 +23,14 @@ from inprocess.timeouts import Timeouts
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
-    from inprocess.memory._capture.cache import Vault
-    from inprocess.memory._replication.placement import Seat
+    from inprocess.memory._capture.cache import SnapshotCache
+    from inprocess.memory._replication.placement import Placement
 
 __all__ = ["CallWrapper"]
 
 
-class _Halt(Protocol):
-    tally: Tally
+class _SafePoints(Protocol):
+    counter: SafePointCounter
     should_stop: bool
 
     def consider(self) -> None: ...
@@ -38,7 +38,7 @@ class _Halt(Protocol):
 
 class _Attempt(Protocol):
     @property
-    def halt(self) -> _Halt: ...
+    def halt(self) -> _SafePoints: ...
     @property
     def scope(self) -> Gate: ...
     @property
@@ -46,8 +46,8 @@ class _Attempt(Protocol):
     @property
     def timeouts(self) -> Timeouts: ...
     @property
-    def vault(self) -> "Vault": ...
-    def seat(self) -> "Seat": ...
+    def cache(self) -> "SnapshotCache": ...
+    def placement(self) -> "Placement": ...
     def limits_changed(self) -> None: ...
     def first_ping(self) -> None: ...
     def store(self) -> "Store": ...
@@ -64,7 +64,7 @@ class CallWrapper:
 
     def __init__(self, state: State, last_restart: Restart | None, attempt: _Attempt) -> None:
         self._state, self._last_restart, self._attempt = state, last_restart, attempt
-        self._pulse, self._tally = attempt.scope.pulse, attempt.halt.tally
+        self._progress, self._counter = attempt.scope.progress, attempt.halt.counter
         self._timeouts, config = attempt.timeouts, attempt.config
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
         self._fresh_until = 0.0
@@ -93,17 +93,17 @@ class CallWrapper:
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
-        pulse, now = self._pulse, monotonic()
-        before, pulse.pinged = pulse.pinged, now
-        pulse.pings += 1
+        progress, now = self._progress, monotonic()
+        before, progress.pinged = progress.pinged, now
+        progress.pings += 1
         if step is not None:
-            pulse.reach(operator.index(step))
+            progress.reach(operator.index(step))
         if now - before > self._timeouts._longest_beat or now > self._fresh_until:
             self._note_ping(before, now)
 
     def _note_ping(self, before: float, now: float) -> None:
         """The rare part of a ping. The first of an attempt always comes here: `before` is 0."""
-        self._timeouts._observe_ping(now - (before or self._pulse.began), first=not before)
+        self._timeouts._observe_ping(now - (before or self._progress.began), first=not before)
         if not before or now > self._fresh_until:
             self._refresh(now)
         if not before:
@@ -116,9 +116,9 @@ class CallWrapper:
 
         Every active rank must call it equally often, as at the end of each step.
         """
-        tally = self._tally
-        tally.reached += 1
-        if tally.reached >= tally.halt_at:
+        counter = self._counter
+        counter.reached += 1
+        if counter.reached >= counter.halt_at:
             self._attempt.halt.consider()
 
     @property
@@ -141,18 +141,18 @@ class CallWrapper:
 
     def end_section(self, name: str) -> None:
         """Closes it."""
-        if name not in self._pulse.sections:
+        if name not in self._progress.sections:
             self._misuse(f"The section {name!r} is not open.")
             return
-        now = self._pulse.close(name, timeouts := self._timeouts)
+        now = self._progress.close(name, timeouts := self._timeouts)
         if now > self._fresh_until or timeouts._limits_sections:
             self._note_section(name, now)
 
     def _open(self, name: str) -> bool:
-        if name in self._pulse.sections:
+        if name in self._progress.sections:
             self._misuse(f"The section {name!r} is open already.")
             return False
-        now = self._pulse.open(name, timeouts := self._timeouts)
+        now = self._progress.open(name, timeouts := self._timeouts)
         if now > self._fresh_until or timeouts._limits_sections:
             self._note_section(name, now)
         return True

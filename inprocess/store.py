@@ -1,4 +1,4 @@
-"""Stores for the first meeting, for `Wrapper(store_factory=..., store_kwargs=...)`."""
+"""Stores for the rendezvous, for `Wrapper(store_factory=..., store_kwargs=...)`."""
 
 import os
 from datetime import timedelta
@@ -37,7 +37,7 @@ class TCPStore(dist.TCPStore):
         shared = agent_hosts and (host_name, port) == launch.master
         listener = None
         if launch.rank == 0 and not shared and not addresses.is_listening_here(port):
-            listener = addresses.listen_for_meeting(address, port).detach()
+            listener = addresses.listen_for_rendezvous(address, port).detach()
         else:
             addresses.wait_until_listening(address, port, timeout.total_seconds())
         super().__init__(
@@ -52,7 +52,7 @@ class TCPStore(dist.TCPStore):
 
 
 class FileStore(dist.FileStore):
-    """A meeting through a file that every rank can reach."""
+    """A rendezvous through a file that every rank can reach."""
 
 
 class PrefixStore(dist.PrefixStore):

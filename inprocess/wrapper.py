@@ -42,7 +42,7 @@ class Wrapper:
 
     Each hook, and `rank_assignment`, is a callable or a list of them. Other keywords are the
     options of `FaultToleranceConfig`: they override `config`, and `INPROCESS_<OPTION>` variables
-    override both. `store_factory(**store_kwargs)` makes the store for the first meeting.
+    override both. `store_factory(**store_kwargs)` makes the store for the rendezvous.
     """
 
     def __init__(
@@ -140,7 +140,7 @@ class Wrapper:
         return Rules(
             Chain(policies),
             end_on_same_exception=not limits,
-            most_barren=config.max_no_progress_cycles,
+            most_without_progress=config.max_no_progress_cycles,
             least_gain=config.min_progress_iterations,
             steps_from_file=bool(config.checkpoint_iteration_file),
             census=bool(config.cycle_info_dir or config.journal_dir or self._callback),

@@ -28,7 +28,7 @@ DURATIONS = {
 @pytest.mark.parametrize(("fault", "members"), [(throw, [0, 1]), (die, [2, 1])])
 def test_code_written_for_nvidias_wrapper(jobs, fault, members):
     """Rank 0, which hosts the script's own store, is the victim."""
-    meeting_port, own_port = free_port(), free_port()
+    rendezvous_port, own_port = free_port(), free_port()
     policies, lines = inprocess.rank_assignment, inprocess.nested_restarter
 
     def main(me):
@@ -54,7 +54,7 @@ def test_code_written_for_nvidias_wrapper(jobs, fault, members):
             policies.Layer(min_ranks=1, key_or_fn=lambda _: socket.gethostname(), flag=reserve),
         ]
         wrapper = inprocess.Wrapper(
-            store_kwargs={"timeout": timedelta(seconds=300), "port": meeting_port},
+            store_kwargs={"timeout": timedelta(seconds=300), "port": rendezvous_port},
             rank_assignment=policies.Tree(layers=layers),
             initialize=inprocess.Compose(
                 inprocess.initialize.RetryController(min_world_size=2),

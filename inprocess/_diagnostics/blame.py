@@ -14,14 +14,14 @@ from inprocess._diagnostics import errors, stacks
 from inprocess._diagnostics.origin import is_ours
 from inprocess._membership.protocol import messages as m
 from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
-from inprocess._watchdog.scope import Scope
+from inprocess._watchdog.scope import CancelScope
 
 _log = logging.getLogger("inprocess")
 _LONGEST_TRACE = 8000
 _NUMBER = re.compile(r"\d+")
 
 
-def is_echo(error: BaseException) -> bool:
+def is_secondary(error: BaseException) -> bool:
     """Whether `error` is what another rank's fault looks like from here."""
     return isinstance(error, RankShouldRestart) or errors.is_broken_wait(error)
 
@@ -51,25 +51,28 @@ class Evidence:
     def returned(self) -> None:
         self._doing = "returned"
 
-    def caught(self, error: BaseException, scope: Scope) -> None:
+    def caught(self, error: BaseException, scope: CancelScope) -> None:
         """Frameworks convert exceptions and `finally` blocks add their own: the oldest decides."""
         self._caught, chain = error, history(error, self._ambient) or [error]
-        first = next((index for index, link in enumerate(chain) if is_echo(link)), None)
+        first = next((index for index, link in enumerate(chain) if is_secondary(link)), None)
         if first is None:
             late = scope.begun and not any(link is scope.handling for link in chain)
             self.kind, self.error = "late" if late else "raised", error
             return
-        echo, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
+        secondary, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
         if broke:  # It may have been seen only afterwards, in some handler.
             self._doing = "waiting"
-            frames = reversed(list(traceback.walk_tb(echo.__traceback__)))
+            frames = reversed(list(traceback.walk_tb(secondary.__traceback__)))
             self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
         if first > 0:
             self.kind, self.error = "late", chain[first - 1]
         elif broke:
-            self.kind, self.error = "timed out" if errors.is_timeout(echo) else "broken", echo
+            self.kind, self.error = (
+                "timed out" if errors.is_timeout(secondary) else "broken",
+                secondary,
+            )
 
-    def report(self, scope: Scope) -> m.Report:
+    def report(self, scope: CancelScope) -> m.Report:
         suspect: m.Suspicion = "returned" if self._doing == "returned" else "no"
         if self._doing == "work":
             suspect = "idle" if scope.idle else "busy"

@@ -25,7 +25,7 @@ class InjectedFault(RuntimeError):
     pass
 
 
-def strike(fault: Fault, attempt: int) -> None:
+def inject(fault: Fault, attempt: int) -> None:
     if fault.kind in ("abort", "segfault"):  # A core file of a training process can fill a disk.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     match fault.kind:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inprocess._injection import faults
 from inprocess._restart.attempt import Function
-from inprocess._restart.worker import Rank, Setup, log
+from inprocess._restart.worker import Setup, Worker, log
 from inprocess._text.fault_plan import Fault, parse
 from inprocess.call import CallWrapper
 from inprocess.exception import HealthCheckError
@@ -53,9 +53,9 @@ class Injector:
         return attrs.evolve(setup, hooks=hooks)
 
     @contextlib.contextmanager
-    def running(self, rank: Rank) -> Iterator[None]:
+    def running(self, rank: Worker) -> Iterator[None]:
         self._rank, self._restarting = rank, False
-        if rank.meeting.me.rank != self._me:  # A replacement is spared what struck the first.
+        if rank.rendezvous.me.rank != self._me:  # A replacement is spared what struck the first.
             self._faults = [fault for fault in self._faults if fault.rate]
         with contextlib.ExitStack() as stack:
             if any(fault.step is not None for fault in self._faults):
@@ -142,14 +142,14 @@ class Injector:
     def _fire(self, fault: Fault) -> None:
         rank = self._rank
         self._fired.add(fault.text)
-        log.warning("inprocess: injecting %r into %s.", fault.text, rank.meeting.me)
+        log.warning("inprocess: injecting %r into %s.", fault.text, rank.rendezvous.me)
         rank.reporter.injected(self._iteration, self._me, fault.text)
         if fault.kind in _FATAL and not fault.duration:
             self._report_unfired("has not fired, and this rank may now be lost")
         if fault.kind == "health":
             rank.health.condemn(HealthCheckError(f"injected by {fault.text}"))
         else:
-            faults.strike(fault, self._iteration)
+            faults.inject(fault, self._iteration)
 
     def _report_unfired(self, verdict: str) -> None:
         for fault in self._waiting():

@@ -118,7 +118,7 @@ def listen(
     raise RestartError(f"Every port {scope}on {address} is in use. Widen port_range.")
 
 
-def listen_for_meeting(address: str, port: int) -> socket.socket:
+def listen_for_rendezvous(address: str, port: int) -> socket.socket:
     try:
         return _bind(address, port)
     except OSError as error:
@@ -132,7 +132,7 @@ def listen_for_meeting(address: str, port: int) -> socket.socket:
 
 
 def is_listening_here(port: int) -> bool:
-    """The script may host a store of its own on `MASTER_PORT`; the meeting then shares it."""
+    """The script may host a store of its own on `MASTER_PORT`; the rendezvous then shares it."""
     return any(sockets.listening_port(fd) == port for fd in sockets.descriptors())
 
 

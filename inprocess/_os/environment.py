@@ -22,7 +22,7 @@ class Environment:
                 os.environ[name] = value
 
 
-class Bequest:
+class InheritedVariables:
     """Unpickled in another process, it gives that one these variables as they are here."""
 
     def __init__(self, *names: str) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from inprocess import _text
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.job_address import JobAddress
 from inprocess._os.threads import call_within
 from inprocess._reporting import records
 from inprocess._reporting.cycles import Cycles
@@ -29,14 +29,17 @@ class Reporter:
     def __init__(
         self,
         config: FaultToleranceConfig,
-        card: Card,
+        job_address: JobAddress,
         callback: Callback | None,
         stop: Callable[[str], None],
         stack: contextlib.ExitStack,
     ) -> None:
-        self.job = _scheduler_job() or card.job[:8]
+        self.job = _scheduler_job() or job_address.job[:8]
         # A job that is requeued keeps the scheduler's id.
-        self._run, self._call = "-".join(filter(None, [_scheduler_job(), card.job[:8]])), card.call
+        self._run, self._call = (
+            "-".join(filter(None, [_scheduler_job(), job_address.job[:8]])),
+            job_address.call,
+        )
         self.journal = Journal(config.journal_dir, callback, f"{self._run}.{os.urandom(4).hex()}")
         stack.callback(self.journal.flush)
         self._awaits_ping: tuple[m.Plan, float] | None = None

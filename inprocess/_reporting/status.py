@@ -8,44 +8,44 @@ from typing import Any, Literal
 
 import msgspec
 
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.job_address import JobAddress
 
 FILE = "_INPROCESS_STANDING_FILE"
 KEPT = "_INPROCESS_KEPT"
 REPLACES = "_INPROCESS_REPLACES"
-"""For a replacement, the file in which its launcher keeps the job's card."""
+"""For a replacement, the file in which its launcher keeps the job's job address."""
 
 
-class Standing(msgspec.Struct, frozen=True):
+class WorkerStatus(msgspec.Struct, frozen=True):
     calls: int = 0
     outcome: Literal["", "completed", "ended", "refused"] = ""
     """Of the last call. `ended` is said of the job, and `refused` of any successor in this rank."""
     joined: bool = False
-    card: Card | None = None
+    job_address: JobAddress | None = None
     preemption: int = 0
     seen: tuple[str, ...] = ()
     """The devices and links that were once up."""
 
 
-def read(path: Path) -> Standing:
+def read(path: Path) -> WorkerStatus:
     lines = path.read_bytes().split(b"\n")[:-1]
-    return msgspec.json.decode(lines[-1], type=Standing) if lines else Standing()
+    return msgspec.json.decode(lines[-1], type=WorkerStatus) if lines else WorkerStatus()
 
 
-def append(path: Path, standing: Standing) -> None:
+def append(path: Path, status: WorkerStatus) -> None:
     with path.open("ab") as file:
-        file.write(msgspec.json.encode(standing) + b"\n")
+        file.write(msgspec.json.encode(status) + b"\n")
 
 
-class Teller:
+class StatusFile:
     def __init__(self) -> None:
         self._path = Path(path) if (path := os.environ.get(FILE)) else None
-        self._lock, self.standing = threading.Lock(), Standing()
+        self._lock, self.status = threading.Lock(), WorkerStatus()
         with contextlib.suppress(OSError):
-            self.standing = read(self._path) if self._path else self.standing
+            self.status = read(self._path) if self._path else self.status
 
-    def tell(self, **changes: Any) -> None:
+    def update(self, **changes: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
-            before, self.standing = self.standing, msgspec.structs.replace(self.standing, **changes)
-            if self._path and self.standing != before:
-                append(self._path, self.standing)
+            before, self.status = self.status, msgspec.structs.replace(self.status, **changes)
+            if self._path and self.status != before:
+                append(self._path, self.status)

@@ -19,18 +19,18 @@ from inprocess._backends.stateless import GroupMaker
 from inprocess._diagnostics import blame, errors, stacks
 from inprocess._launch.variables import MOST_RANKS
 from inprocess._membership.protocol import messages as m
-from inprocess._restart.extension import Cover
-from inprocess._restart.safe_points import Halt
-from inprocess._restart.worker import Rank, log
+from inprocess._restart.extension import TimeoutExtension
+from inprocess._restart.safe_points import SafePoints
+from inprocess._restart.worker import Worker, log
 from inprocess._torch import stores
 from inprocess._torch.stores import AttemptStore
 from inprocess._watchdog.interrupt import history
-from inprocess._watchdog.scope import Scope
+from inprocess._watchdog.scope import CancelScope
 from inprocess.abort import AbortTorchDistributed
 from inprocess.call import CallWrapper
 from inprocess.compose import flatten
 from inprocess.exception import HealthCheckError, RestartAbort, RestartError
-from inprocess.memory._replication.placement import Seat
+from inprocess.memory._replication.placement import Placement
 from inprocess.memory._restore import spares
 from inprocess.state import Restart, State
 
@@ -40,13 +40,13 @@ _LONGEST_UPDATE = 60.0
 
 
 class Attempt:
-    def __init__(self, rank: Rank, state: State, plan: m.Plan, start: m.Start) -> None:
+    def __init__(self, rank: Worker, state: State, plan: m.Plan, start: m.Start) -> None:
         self.state = state
         self.scope = rank.guard.scope(self)
         self.result: Any = None
         self.exit: SystemExit | None = None
         ambient = rank.guard.interrupter.ambient
-        self.evidence = blame.Evidence(plan.attempt, rank.meeting.me, ambient)
+        self.evidence = blame.Evidence(plan.attempt, rank.rendezvous.me, ambient)
         self.stopped_at = 0.0
         self._rank = rank
         self._store = AttemptStore(
@@ -54,10 +54,10 @@ class Attempt:
         )
         self._ended = self._unhealthy = False
         self._groups: GroupMaker | None = None
-        self._cover = Cover(rank, self.scope.pulse)
-        self.vault = rank.vault
-        self.vault.begin(state.active_rank is not None and rank.meeting.me.rank < MOST_RANKS)
-        self.halt = Halt(rank.session, self.scope, self.vault)
+        self._extension = TimeoutExtension(rank, self.scope.progress)
+        self.cache = rank.cache
+        self.cache.begin(state.active_rank is not None and rank.rendezvous.me.rank < MOST_RANKS)
+        self.halt = SafePoints(rank.session, self.scope, self.cache)
         self._reductions, self._score = itertools.count(), plan.score
         self._saved: tuple[int | None, int | None] = None, None
         self.config, self.timeouts = rank.setup.config, rank.timeouts
@@ -98,13 +98,13 @@ class Attempt:
         if aborted:
             self.scope.stop()
         self.scope.close()
-        self._cover.end()
-        if not self.scope.stopping:  # Before the vault ends its threads by breaking all of Gloo.
+        self._extension.end()
+        if not self.scope.stopping:  # Before the cache ends its threads by breaking all of Gloo.
             self._rank.torch.await_saves()
-        self.vault.release(functools.partial(self.break_waits, devices=False))
+        self.cache.release(functools.partial(self.break_waits, devices=False))
         self._rank.torch.end(aborted or self.scope.stopping, self._collect)
         if aborted:
-            self.vault.isolate()
+            self.cache.isolate()
         self._store.close()
         self._groups = self.timeouts._ranks = None
         self._rank.reporter.attempt_ended(time.monotonic() - (self.stopped_at or time.monotonic()))
@@ -119,8 +119,8 @@ class Attempt:
             self._rank.collector.collect()
 
     def report(self) -> m.Report:
-        pulse, from_file = self.scope.pulse, self.config.checkpoint_iteration_file
-        first, step = self._saved if from_file else (pulse.first_step, pulse.step)
+        progress, from_file = self.scope.progress, self.config.checkpoint_iteration_file
+        first, step = self._saved if from_file else (progress.first_step, progress.step)
         report = self.evidence.report(self.scope)
         planned = stop.planned if (stop := self._rank.session.member.stop) else ""
         return msgspec.structs.replace(
@@ -140,11 +140,11 @@ class Attempt:
         with torch.quiet.during("group"):
             return self._groups.make(ranks, backend)
 
-    def seat(self) -> Seat:
+    def placement(self) -> Placement:
         rank, scope = self._rank, self.scope
-        return Seat(
+        return Placement(
             state=self.state,
-            host=rank.meeting.me.host,
+            host=rank.rendezvous.me.host,
             policies=rank.setup.rules.chain.policies,
             store=functools.partial(self._store.view, "memory"),
             track=rank.torch.track,
@@ -158,24 +158,24 @@ class Attempt:
         return stores.reduce(store, self.state.rank, self._store.world_size, value, combine)
 
     def excuse(self, change: int) -> None:
-        self._cover.excuse(change)
+        self._extension.excuse(change)
 
     def limits_changed(self) -> None:
-        self._cover.refresh()
+        self._extension.refresh()
 
     def first_ping(self) -> None:
         if os.getpid() == self._rank.guard.pid:
-            self._rank.reporter.first_ping(self.scope.pulse.step)
+            self._rank.reporter.first_ping(self.scope.progress.step)
 
     synchronize = staticmethod(nccl.synchronize)
 
     # What `Scope` needs, on the abort thread.
 
-    def announce(self, scope: Scope, frame: FrameType | None) -> None:
+    def announce(self, scope: CancelScope, frame: FrameType | None) -> None:
         self.stopped_at = self.stopped_at or time.monotonic()
         self._rank.torch.reserve.release()
         if frame:
-            self.evidence.observe(frame, scope.pulse.covered)
+            self.evidence.observe(frame, scope.progress.covered)
         if scope.ctrl_c:
             self._rank.session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
         else:
@@ -187,14 +187,14 @@ class Attempt:
             try:
                 hook(self.state)
             except BaseException:
-                me = self._rank.meeting.me
+                me = self._rank.rendezvous.me
                 log.exception("inprocess: an abort hook failed on %s; the restart goes on.", me)
 
     def break_waits(self, devices: bool = True) -> None:
         self._rank.torch.break_waits(devices)
 
-    def review_cover(self) -> None:
-        self._cover.review()
+    def review_extension(self) -> None:
+        self._extension.review()
 
     waits_for_device = staticmethod(nccl.device_is_busy)
 
@@ -212,10 +212,10 @@ class Attempt:
             self._await(self._enter_together)
             self.timeouts._ranks = self
             call = CallWrapper(state, restart, self)
-            scope.pulse.begin(self.timeouts)
+            scope.progress.begin(self.timeouts)
             self._call(functools.partial(function, call))
             rank.call(scope, nccl.synchronize)
-        elif self.vault.frames():
+        elif self.cache.snapshots():
             self._await(self._offer_memory)
 
     def _call(self, function: Callable[[], Any]) -> None:
@@ -224,11 +224,11 @@ class Attempt:
             self.result = self._rank.call(self.scope, function)
         except SystemExit as exit:
             if not exit.code and os.getpid() == pid:
-                self._rank.call(self.scope, self.vault.finish)
+                self._rank.call(self.scope, self.cache.finish)
             raise
         finally:
-            self.vault.window.updating = False
-        self._rank.call(self.scope, self.vault.finish)
+            self.cache.window.updating = False
+        self._rank.call(self.scope, self.cache.finish)
 
     def _offer_memory(self) -> None:
         def await_key(store: dist.Store, key: str) -> bool:
@@ -240,16 +240,16 @@ class Attempt:
         pause = 0.01
         with contextlib.suppress(dist.DistError):  # Rank 0 has failed, or the job is complete.
             self._store.connect(None, self.config.barrier_timeout)
-            spares.offer(self.seat(), self.vault, await_key)
+            spares.offer(self.placement(), self.cache, await_key)
 
-    def _await_update(self, scope: Scope) -> None:
+    def _await_update(self, scope: CancelScope) -> None:
         deadline = time.monotonic() + (self.config.soft_timeout or _LONGEST_UPDATE)
 
         def patient() -> bool:
-            self._cover.review()
+            self._extension.review()
             return not (scope.stalled or scope.ctrl_c) and time.monotonic() < deadline
 
-        self.vault.window.await_closing(patient)
+        self.cache.window.await_closing(patient)
 
     def _enter_together(self) -> None:
         """A promoted spare takes over the timeouts that the others have learned or set."""
@@ -260,12 +260,12 @@ class Attempt:
         if self.state.iteration and not timeouts._changed_at and store.check(["state"]):
             timeouts.load_state_dict(json.loads(store.get("state")))
 
-    def _raise_alarm(self, scope: Scope) -> None:
+    def _raise_alarm(self, scope: CancelScope) -> None:
         rank, dump = self._rank, self.config.timeout_dump
         chosen = scope.stalled and bool(scope.limit and scope.limit.section in dump.sections)
         if scope.stalled:
             rank.session.say(m.Fault(dump=dump.enabled and chosen))
-        stop, me = rank.session.member.stop, rank.meeting.me
+        stop, me = rank.session.member.stop, rank.rendezvous.me
         if dump.enabled and (chosen or (stop and stop.dump)) and self.state.active_rank is not None:
             name = f"{rank.reporter.job}.{me.host}.attempt{self.state.iteration}.txt"
             sharers = sum(mate.host == me.host for mate in rank.session.member.contacts.mates)
@@ -274,14 +274,14 @@ class Attempt:
             self.excuse(-1)
 
     def _await(self, others: Callable[[], None]) -> None:
-        with self.scope.pulse.waiting(), self._rank.torch.quiet.during("entry"):
+        with self.scope.progress.waiting(), self._rank.torch.quiet.during("entry"):
             self._rank.call(self.scope, others)
 
     def _check_health(self) -> None:
         try:
             self._rank.run_hooks("health_check", self.state, self.scope)
         except Exception as error:
-            if self.scope.begun and any(map(blame.is_echo, self._history(error))):
+            if self.scope.begun and any(map(blame.is_secondary, self._history(error))):
                 raise
             self._unhealthy = True
             raise_unhealthy(error)
@@ -296,7 +296,7 @@ class Attempt:
                 raise link
         if self._unhealthy:
             return False
-        if blame.is_echo(chain[0]):
+        if blame.is_secondary(chain[0]):
             return True
         # A `finally` block that failed on the broken group does not undo an exit.
         if exit := next((link for link in chain if isinstance(link, SystemExit)), None):

@@ -1,4 +1,4 @@
-"""The loop of attempts on one rank, from the first meeting to completion or departure."""
+"""The loop of attempts on one rank, from the rendezvous to completion or departure."""
 
 import contextlib
 import functools
@@ -15,9 +15,9 @@ from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.member import Member
 from inprocess._membership.transport.rendezvous import TooLate
 from inprocess._os import addresses
-from inprocess._reporting.status import Teller
+from inprocess._reporting.status import StatusFile
 from inprocess._restart.attempt import Attempt, Function, raise_unhealthy
-from inprocess._restart.worker import Rank, Setup, log
+from inprocess._restart.worker import Setup, Worker, log
 from inprocess._torch.stores import Server
 from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
 from inprocess.health_check._leftovers import Leftovers
@@ -36,15 +36,15 @@ _ENDINGS = {
 
 
 def run(setup: Setup, function: Function) -> Any:
-    pid, teller, stack = os.getpid(), Teller(), contextlib.ExitStack()
-    teller.tell(calls=teller.standing.calls + 1, outcome="")
+    pid, status_file, stack = os.getpid(), StatusFile(), contextlib.ExitStack()
+    status_file.update(calls=status_file.status.calls + 1, outcome="")
     try:
         if not setup.config.inject:
-            return _Job(Rank(setup, teller, stack), function).run()
+            return _Job(Worker(setup, status_file, stack), function).run()
         from inprocess._injection.injector import Injector
 
         injector = Injector(setup)
-        rank = Rank(injector.with_hooks(setup), teller, stack)
+        rank = Worker(injector.with_hooks(setup), status_file, stack)
         stack.enter_context(injector.running(rank))
         return _Job(rank, injector.around(function)).run()
     except TooLate:
@@ -55,7 +55,7 @@ def run(setup: Setup, function: Function) -> Any:
 
 
 class _Job:
-    def __init__(self, rank: Rank, function: Function) -> None:
+    def __init__(self, rank: Worker, function: Function) -> None:
         launch = rank.setup.launch
         self._rank, self._function, self._session = rank, function, rank.session
         self._state = State(
@@ -98,14 +98,16 @@ class _Job:
             if attempt.run(self._function, on_entry) and self._all_returned():
                 break
             report = self._recover(attempt)
-        self._rank.teller.tell(outcome="ended" if self._session.member.applying else "completed")
+        self._rank.status_file.update(
+            outcome="ended" if self._session.member.applying else "completed"
+        )
         if self._attempt and self._leftovers:
             self._attempt.end(aborted=False)
             self._leftovers.report_children()
         return self._attempt
 
     def _screen(self) -> None:
-        """A rank that is sick from the start still arrives: the first meeting needs them all."""
+        """A rank that is sick from the start still arrives: the rendezvous needs them all."""
         try:
             self._run_health_hooks()
         except RestartError as error:
@@ -120,7 +122,7 @@ class _Job:
     def _check_hardware(self) -> None:
         rank = self._rank
         rank.health.before_attempt(rank.is_first_of_host)
-        rank.teller.tell(seen=tuple(sorted(rank.seen)))
+        rank.status_file.update(seen=tuple(sorted(rank.seen)))
         if rank.health.error and self._session.member.applying:
             raise rank.health.error
 
@@ -148,7 +150,7 @@ class _Job:
             answered = news
             rank.close_server()  # Some may have started on the last plan, and left keys in it.
             ports = rank.setup.config.port_range
-            rank.server = Server(addresses.listen(rank.meeting.me.address, ports))
+            rank.server = Server(addresses.listen(rank.rendezvous.me.address, ports))
             self._session.say(m.Ready(news.serial, rank.server.port))
 
     def _begin(self, plan: m.Plan, start: m.Start) -> Attempt:
@@ -168,7 +170,7 @@ class _Job:
         )
         if self._attempt:
             self._rank.torch.reenter(before, self._state)
-        self._leftovers = Leftovers(self._rank.setup.config, self._rank.vault.kept_bytes)
+        self._leftovers = Leftovers(self._rank.setup.config, self._rank.cache.kept_bytes)
         self._attempt = Attempt(self._rank, self._state, plan, start)
         return self._attempt
 
@@ -231,7 +233,7 @@ class _Job:
             if self._rank.health.error:
                 raise self._rank.health.error
             error = TimeoutError if verdict.kind == "isolated" else RankDiscarded
-            raise error(f"{self._rank.meeting.me} {verdict.text}.")
+            raise error(f"{self._rank.rendezvous.me} {verdict.text}.")
         if isinstance(verdict, m.End):
             attempt = self._attempt
             if attempt and verdict.signature and attempt.report().signature == verdict.signature:
@@ -249,15 +251,15 @@ class _Job:
             self._record_end()
             rank.disconnect()
         if isinstance(verdict, m.End):
-            rank.teller.tell(outcome="ended")
+            rank.status_file.update(outcome="ended")
         elif isinstance(verdict, m.Out) and verdict.for_good:
-            rank.teller.tell(outcome="refused")
+            rank.status_file.update(outcome="refused")
         try:
             speaks = isinstance(verdict, m.End) and self._rank.coordinates
             state = attrs.evolve(self._state, mode=Mode.TERMINATED, speaks=speaks)
             rank.run_hooks("terminate", state)
         except Exception:
-            log.exception("inprocess: a terminate hook failed on %s.", rank.meeting.me)
+            log.exception("inprocess: a terminate hook failed on %s.", rank.rendezvous.me)
 
     def _say_farewell(self, error: BaseException) -> None:
         attempt, session = self._attempt, self._session

@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from inprocess._backends.stateless import GroupMaker
 from inprocess._launch.variables import Launch
-from inprocess._membership.protocol.safe_points import Tally
+from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._torch import stores
 from inprocess._watchdog.scope import Gate
 from inprocess.call import CallWrapper
 from inprocess.config import FaultToleranceConfig
-from inprocess.memory._capture.cache import Vault
-from inprocess.memory._replication.placement import Seat
+from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._replication.placement import Placement
 from inprocess.state import Mode, State
 from inprocess.timeouts import Timeouts
 
@@ -26,7 +26,7 @@ _stores: dict[tuple[int, Launch], dist.Store] = {}
 
 class _NoHalt:
     def __init__(self) -> None:
-        self.tally, self.should_stop = Tally(), False
+        self.counter, self.should_stop = SafePointCounter(), False
 
     def consider(self) -> None:
         """There is no coordinator."""
@@ -36,9 +36,9 @@ class PlainAttempt:
     def __init__(
         self, launch: Launch, config: FaultToleranceConfig, policies: Iterable[object]
     ) -> None:
-        self.vault, self._policies = Vault(), policies
+        self.cache, self._policies = SnapshotCache(), policies
         self.scope, self.config, self.timeouts = Gate(), config, Timeouts(config)
-        self.scope.pulse.begin(self.timeouts)
+        self.scope.progress.begin(self.timeouts)
         self.timeouts._ranks = self
         self._reductions, self.halt = itertools.count(), _NoHalt()
         self.state = State(
@@ -57,19 +57,19 @@ class PlainAttempt:
         pid = os.getpid()
         try:
             result = function(CallWrapper(self.state, None, self))
-            self.vault.finish()
+            self.cache.finish()
             return result
         except SystemExit as exit:
             if not exit.code and os.getpid() == pid:
-                self.vault.finish()
+                self.cache.finish()
             raise
         finally:
             if os.getpid() == pid:
-                self.vault.release(lambda: None)
-                self.vault.close()
+                self.cache.release(lambda: None)
+                self.cache.close()
 
-    def seat(self) -> Seat:
-        return Seat(
+    def placement(self) -> Placement:
+        return Placement(
             state=self.state,
             host="",
             policies=self._policies,

@@ -30,10 +30,10 @@ def configure(config: FaultToleranceConfig, stack: contextlib.ExitStack) -> None
 
 
 def _log_and_exit(
-    kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    kind: type[BaseException], error: BaseException, snapshots: TracebackType | None
 ) -> None:
     try:
-        _log.critical("inprocess: uncaught exception; exiting.", exc_info=(kind, error, frames))
+        _log.critical("inprocess: uncaught exception; exiting.", exc_info=(kind, error, snapshots))
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

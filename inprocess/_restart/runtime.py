@@ -118,7 +118,7 @@ class Runtime:
             self._leaks = Leaks()
             # Lightning ignores RANK, and deletes WORLD_SIZE, unless it takes this for torchrun.
             self._environment.set({_RUN_ID: os.environ.get(_RUN_ID, "inprocess")})
-            self._take_seat(store.rank, store.world_size)
+            self._take_placement(store.rank, store.world_size)
 
     def reenter(self, before: State, after: State) -> None:
         """Between two attempts, on the function's thread, once the last one's objects are free."""
@@ -128,7 +128,7 @@ class Runtime:
                 "its attempt ended, and would disturb the next one."
             )
         self._resets.run([resets.Reset("torch", self._modes.restore)])
-        self._take_seat(after.active_rank, after.active_world_size or 0)
+        self._take_placement(after.active_rank, after.active_world_size or 0)
         for reset in list(user_resets.registered):
             reset(before, after)
         if self._leaks:
@@ -136,10 +136,10 @@ class Runtime:
             if unwaited.count():
                 self._leaks.warn("torch still holds a functional collective that nobody waited for")
 
-    def _take_seat(self, rank: int | None, world_size: int) -> None:
+    def _take_placement(self, rank: int | None, world_size: int) -> None:
         self._resets.run([resets.Reset("torch.nn.parallel", self._replicas.detach)])
         if rank is not None:
-            self._resets.take(resets.Seat(rank, world_size))
+            self._resets.take(resets.Placement(rank, world_size))
 
     def _settle(self) -> None:
         gc.collect()

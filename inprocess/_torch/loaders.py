@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import _utils, dataloader
 
-from inprocess._os.environment import Bequest
+from inprocess._os.environment import InheritedVariables
 from inprocess._torch.patches import Patches
 from inprocess.exception import RestartAbort
 
@@ -29,7 +29,7 @@ class Loaders:
         patches.add(_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
         patches.add(dataloader._BaseDataLoaderIter, "_reset", self._start)
         patches.add(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down)
-        patches.add(spawn, "get_preparation_data", _pass_seat_on)
+        patches.add(spawn, "get_preparation_data", _pass_placement_on)
         add = patches.add_on_import
         add(_STATEFUL, "_StatefulMultiProcessingDataLoaderIter._shutdown_workers", self._shut_down)
         add(_STATEFUL, "StatefulDataLoader.state_dict", self._save_position)
@@ -88,7 +88,7 @@ class Loaders:
         wrapped(state)
 
 
-def _pass_seat_on(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def _pass_placement_on(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """A fork server's children would get the variables of the attempt in which it was started."""
-    seat = Bequest("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    return wrapped(*args, **kwargs) | {"inprocess": seat}
+    placement = InheritedVariables("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    return wrapped(*args, **kwargs) | {"inprocess": placement}

@@ -16,7 +16,7 @@ from inprocess.exception import RestartError
 _log = logging.getLogger("inprocess")
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     rank: int
     world_size: int
 
@@ -116,9 +116,9 @@ AFTER_EACH_ATTEMPT = [
 ]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
-ON_ANOTHER_SEAT = [Reset("torch._dynamo", drop_compiled_code)]
+ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", drop_compiled_code)]
 
-_last_seat: Seat | None = None
+_last_placement: Placement | None = None
 """Where this process last ran a function, perhaps in an earlier wrapped call."""
 
 
@@ -148,19 +148,19 @@ class Resets:
             outcome = "This process cannot take another rank" if vital else "Memory may leak"
             _log.warning("inprocess: %s. %s.", problem, outcome)
 
-    def take(self, seat: Seat) -> None:
-        """Raises if state from another seat remains."""
-        global _last_seat
-        if _last_seat:
+    def take(self, placement: Placement) -> None:
+        """Raises if state from another placement remains."""
+        global _last_placement
+        if _last_placement:
             self.run(BEFORE_REENTRY)
-        if _last_seat and _last_seat != seat:
-            self.run(ON_ANOTHER_SEAT)
+        if _last_placement and _last_placement != placement:
+            self.run(ON_ANOTHER_PLACEMENT)
             if self._missed:
                 raise RestartError(
-                    f"This process was {_last_seat} and would give wrong results as {seat}: "
-                    f"{self._missed}. Install a version that docs/frameworks.md lists."
+                    f"This process was {_last_placement} and would give wrong results as "
+                    f"{placement}: {self._missed}. Install a version that docs/frameworks.md lists."
                 )
-        _last_seat = seat
+        _last_placement = placement
         with contextlib.suppress(KeyError, AttributeError):
             # Lightning read RANK at its import, and corrects that only once a strategy is set up.
-            sys.modules["lightning_utilities.core.rank_zero"].rank_zero_only.rank = seat.rank
+            sys.modules["lightning_utilities.core.rank_zero"].rank_zero_only.rank = placement.rank

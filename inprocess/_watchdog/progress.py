@@ -37,7 +37,7 @@ class Pauses:
         return limit.start + limit.seconds + stood
 
 
-class Pulse:
+class Progress:
     """The watchdog reads this with no lock, so each writer leaves it lenient at every moment."""
 
     def __init__(self) -> None:

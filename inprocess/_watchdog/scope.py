@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Protocol, TypeVar
 
 from inprocess._watchdog.interrupt import Demand, Interrupter, RankShouldRestart
-from inprocess._watchdog.progress import Limit, Pulse
+from inprocess._watchdog.progress import Limit, Progress
 from inprocess._watchdog.watchdog import Watchdog
 from inprocess.config import FaultToleranceConfig
 
@@ -21,12 +21,12 @@ T = TypeVar("T")
 _LONGEST_CLEAN_UP = 60.0
 
 
-class Remedy(Protocol):
+class AbortHandler(Protocol):
     """What stopping a scope takes. All run on the abort thread."""
 
-    def announce(self, scope: "Scope", frame: FrameType | None) -> None: ...
+    def announce(self, scope: "CancelScope", frame: FrameType | None) -> None: ...
     def abort(self) -> None: ...
-    def review_cover(self) -> None: ...
+    def review_extension(self) -> None: ...
     def waits_for_device(self) -> bool: ...
     def break_waits(self, devices: bool = True) -> None: ...
 
@@ -35,16 +35,16 @@ class Gate:
     """The part of a scope that user code touches."""
 
     def __init__(self) -> None:
-        self.pulse = Pulse()
+        self.progress = Progress()
         self.stopping = False
         self.atomics: dict[int, int] = {}
         """How many atomic blocks each thread has open."""
 
 
-class Scope(Gate):
+class CancelScope(Gate):
     """An attempt or a hook: user code that is stopped as one."""
 
-    def __init__(self, guard: "Guard", remedy: Remedy) -> None:
+    def __init__(self, guard: "AbortThread", handler: AbortHandler) -> None:
         super().__init__()
         self.begun = False
         """The abort is under way: no atomic block is open, and none will be."""
@@ -54,7 +54,7 @@ class Scope(Gate):
         """Whether it had used up most of that limit when it was told to stop."""
         self.handling: BaseException | None = None
         """What it was already handling by then."""
-        self._guard, self.remedy = guard, remedy
+        self._guard, self.handler = guard, handler
         self._outside, self._done = threading.Event(), threading.Event()
         self._outside.set()
         self._lock = threading.RLock()
@@ -65,12 +65,12 @@ class Scope(Gate):
         self._outside.clear()
         try:
             self.check()
-            watchdog.watch(self.pulse)
+            watchdog.watch(self.progress)
             return self._guard.interrupter.call(fn)
         finally:
             self._outside.set()
             if os.getpid() == self._guard.pid:
-                watchdog.watch(Pulse())
+                watchdog.watch(Progress())
 
     def check(self) -> None:
         if self.stopping:
@@ -102,7 +102,7 @@ class Scope(Gate):
         try:
             self.limit, self.handling = self._guard.watchdog.limit(), interrupter.exception()
             self.idle = self.stalled or self._guard.watchdog.is_nearly_stalled()
-            self.remedy.announce(self, None if self._outside.is_set() else interrupter.frame())
+            self.handler.announce(self, None if self._outside.is_set() else interrupter.frame())
             self._await_atomics(interrupter)
             self._unwind(interrupter)
         finally:
@@ -118,20 +118,20 @@ class Scope(Gate):
         patience = min(watchdog.soft, _LONGEST_CLEAN_UP)
         deadline = time.monotonic() + patience
         while self.atomics or interrupter.importing():
-            self.remedy.review_cover()
+            self.handler.review_extension()
             if self._outside.is_set():  # A suspended generator may have left a block open.
                 self.atomics.pop(interrupter.thread, None)
             if self.stalled or self.ctrl_c or time.monotonic() > deadline:
                 # These waits fail loudly. An aborted device would hand the block garbage, so that
                 # is left until nothing but the kill remains, and the block is then unwound.
                 self._break_waits(devices=False)
-                if watchdog.blocked() > patience and self.remedy.waits_for_device():
+                if watchdog.blocked() > patience and self.handler.waits_for_device():
                     self.atomics.pop(interrupter.thread, None)
             time.sleep(0.005)
 
     def _break_waits(self, devices: bool) -> None:
         with contextlib.suppress(Exception):  # `abort` logs the same error, and logs it once.
-            self.remedy.break_waits(devices)
+            self.handler.break_waits(devices)
 
     def _unwind(self, interrupter: Interrupter) -> None:
         left = self._guard.watchdog.freeze()
@@ -140,7 +140,7 @@ class Scope(Gate):
         self.begun = True
         interrupter.probe()
         try:
-            self.remedy.abort()
+            self.handler.abort()
         finally:
             demand.aborted.set()
         pause = 0.002
@@ -148,11 +148,11 @@ class Scope(Gate):
             interrupter.send()
             if not self._outside.wait(pause):
                 self._break_waits(devices=True)
-                self.remedy.review_cover()
+                self.handler.review_extension()
             pause = min(2 * pause, 0.05)
 
 
-class Guard:
+class AbortThread:
     """Belongs to the thread that makes it."""
 
     def __init__(self, config: FaultToleranceConfig, behind: Callable[[], bool]) -> None:
@@ -161,7 +161,7 @@ class Guard:
         self.watchdog = Watchdog(config, self.interrupter, self)
         self.orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._behind = behind
-        self._scope: Scope | None = None
+        self._scope: CancelScope | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -174,9 +174,9 @@ class Guard:
                 self.orders.put(None)
                 thread.join()
 
-    def scope(self, remedy: Remedy) -> Scope:
+    def scope(self, handler: AbortHandler) -> CancelScope:
         """The last one must be closed."""
-        self._scope = Scope(self, remedy)
+        self._scope = CancelScope(self, handler)
         return self._scope
 
     def _serve(self) -> None:
@@ -186,9 +186,9 @@ class Guard:
             except Exception:
                 logging.getLogger("inprocess").exception("inprocess: an abort failed.")
 
-    def may_cover(self) -> None:
+    def review_extension(self) -> None:
         if self._scope and not self._scope.stopping and self.orders.qsize() < 2:
-            self.orders.put(self._scope.remedy.review_cover)
+            self.orders.put(self._scope.handler.review_extension)
 
     def stalled(self) -> None:
         if self._scope:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from inprocess._watchdog.interrupt import Interrupter
-from inprocess._watchdog.progress import Limit, Pauses, Pulse
+from inprocess._watchdog.progress import Limit, Pauses, Progress
 from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 
@@ -25,7 +25,7 @@ _SHORTEST_TICK = 0.01
 class Alarms(Protocol):
     def stalled(self) -> None: ...
     def ctrl_c(self) -> None: ...
-    def may_cover(self) -> None:
+    def review_extension(self) -> None:
         """Whether the rank covers its peers, or they it, may have changed."""
 
 
@@ -44,7 +44,7 @@ class Watchdog:
         self._margin = self.hard - self.soft if self.soft < math.inf else self.hard
         self._longest_tick = min(1, self.soft / 10, self.hard / 10, config.workload_check_interval)
         self._lock = threading.Lock()
-        self._pulse, self._pauses = Pulse(), Pauses()
+        self._progress, self._pauses = Progress(), Pauses()
         self._since = self._next_tick = time.monotonic()
         self._asked = 0.0
         """When the probe was sent that may still await its answer."""
@@ -75,10 +75,10 @@ class Watchdog:
                 os.write(self.ring, b"\0")
                 thread.join()
 
-    def watch(self, pulse: Pulse | None = None, *, thaw: bool = False) -> None:
+    def watch(self, progress: Progress | None = None, *, thaw: bool = False) -> None:
         """Starts the clock afresh, for `pulse` if given."""
         with self._lock:
-            self._pulse, self._since = pulse or self._pulse, time.monotonic()
+            self._progress, self._since = progress or self._progress, time.monotonic()
             self._frozen = None if thaw else self._frozen
             self._note_pause(self._since)
 
@@ -94,10 +94,10 @@ class Watchdog:
                 self._held, self._since = held, time.monotonic()
                 self._note_pause(self._since)
 
-    def excuse(self, pulse: Pulse, change: int) -> None:
+    def excuse(self, progress: Progress, change: int) -> None:
         with self._lock:
-            before, pulse.excused = pulse.excused, max(0, pulse.excused + change)
-            if bool(before) != bool(pulse.excused):
+            before, progress.excused = progress.excused, max(0, progress.excused + change)
+            if bool(before) != bool(progress.excused):
                 self._restart(time.monotonic())
 
     def freeze(self) -> float:
@@ -115,7 +115,7 @@ class Watchdog:
     def limit(self) -> Limit:
         """The limit in force."""
         now = time.monotonic()
-        return self._first_limit(now) or Limit(self._progress(now), self.soft, "soft_timeout")
+        return self._first_limit(now) or Limit(self._last_progress(now), self.soft, "soft_timeout")
 
     def own_limit(self) -> Limit | None:
         """The section or heartbeat limit that the rank is within, if any."""
@@ -125,7 +125,7 @@ class Watchdog:
     def is_slow(self) -> bool:
         """Whether peers that wait for this rank could be on their way to a limit."""
         start = self.limit().start
-        return time.monotonic() - min(start, self._pulse.pinged or start) >= self._shortest() / 4
+        return time.monotonic() - min(start, self._progress.pinged or start) >= self._shortest() / 4
 
     def is_nearly_stalled(self) -> bool:
         now = time.monotonic()
@@ -136,7 +136,7 @@ class Watchdog:
         if self.own_limit():
             return 0.0
         now = time.monotonic()
-        return math.inf if self._frozen is not None else now - self._progress(now)
+        return math.inf if self._frozen is not None else now - self._last_progress(now)
 
     def blocked(self) -> float:
         """Seconds without a bytecode, whatever excuses it."""
@@ -156,26 +156,26 @@ class Watchdog:
         self._note_pause(now)
 
     def _note_pause(self, now: float) -> None:
-        self._pauses.set(self._held or self.debugging or bool(self._pulse.excused), now)
+        self._pauses.set(self._held or self.debugging or bool(self._progress.excused), now)
         self._push(now)
 
     def _first_limit(self, now: float) -> Limit | None:
-        limits = self._pulse.limits(self.soft)
+        limits = self._progress.limits(self.soft)
         return min(limits, key=lambda limit: self._pauses.end_of(limit, now), default=None)
 
     def _shortest(self) -> float:
-        timeouts = self._pulse.timeouts
+        timeouts = self._progress.timeouts
         return min(self.soft, timeouts._shortest() if timeouts else math.inf)
 
     def _tick(self) -> float:
         """Short enough to see every limit before it runs out, and then sleep until it does."""
         return max(_SHORTEST_TICK, min(self._longest_tick, self._shortest() / 4))
 
-    def _progress(self, now: float) -> float:
-        pulse = self._pulse
-        if pulse.excused or pulse.covered or self._held:
+    def _last_progress(self, now: float) -> float:
+        progress = self._progress
+        if progress.excused or progress.covered or self._held:
             return now
-        return max(self._since, pulse.resumed, min(self._ran(now), pulse.pinged or now))
+        return max(self._since, progress.resumed, min(self._ran(now), progress.pinged or now))
 
     def _ran(self, now: float) -> float:
         asked = self._asked
@@ -190,7 +190,7 @@ class Watchdog:
 
     def _deadlines(self, now: float) -> tuple[float, float]:
         """When the rank counts as stalled, and when it is killed."""
-        if self._pulse.excused or self.debugging:
+        if self._progress.excused or self.debugging:
             return math.inf, math.inf
         if self._frozen is not None:
             return math.inf, self._frozen
@@ -199,8 +199,8 @@ class Watchdog:
             return stall, stall if stall == math.inf else stall + max(
                 self._margin, self.hard - limit.seconds
             )
-        progress = self._progress(now)
-        return progress + self.soft, progress + self.hard
+        last = self._last_progress(now)
+        return last + self.soft, last + self.hard
 
     def _push(self, now: float) -> float:
         if self._closing:
@@ -248,4 +248,4 @@ class Watchdog:
             self._alarms.stalled()
         covered, self._covered = self._covered, self.debugging or bool(self.own_limit())
         if covered or self._covered or self.offered:
-            self._alarms.may_cover()
+            self._alarms.review_extension()

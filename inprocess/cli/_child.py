@@ -37,7 +37,7 @@ class Child:
         return self.process.returncode
 
     @property
-    def standing(self) -> status.Standing:
+    def status(self) -> status.WorkerStatus:
         return status.read(self._file)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.transport.admin_client import Visitor
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.admin_client import AdminClient
+from inprocess._membership.transport.job_address import JobAddress
 from inprocess.cli._child import Child
 from inprocess.exception import JobStopped
 
@@ -28,12 +28,17 @@ class WholeJob:
         finishers = self._finishers()
         return bool(finishers) and all(child.code is not None for child in finishers or ())
 
-    def card(self) -> Card | None:
-        running = [child.standing for child in self._children if child.code is None]
-        if not (cards := [standing.card for standing in running if standing.card]):
+    def job_address(self) -> JobAddress | None:
+        running = [child.status for child in self._children if child.code is None]
+        if not (cards := [status.job_address for status in running if status.job_address]):
             return None
-        newest = max(cards, key=lambda card: card.call)
-        line = {peer.rank: peer for card in cards if card.call == newest.call for peer in card.line}
+        newest = max(cards, key=lambda job_address: job_address.call)
+        line = {
+            peer.rank: peer
+            for job_address in cards
+            if job_address.call == newest.call
+            for peer in job_address.line
+        }
         return replace(newest, line=tuple(line.values()))
 
     def exit_code(self) -> int:
@@ -47,8 +52,8 @@ class WholeJob:
 
     def _finishers(self) -> list[Child] | None:
         """Who completed the last wrapped call that any rank entered; `None` if none entered one."""
-        standings = {child: child.standing for child in self._children}
-        if not (last := max(standing.calls for standing in standings.values())):
+        standings = {child: child.status for child in self._children}
+        if not (last := max(status.calls for status in standings.values())):
             return None
         return [c for c, s in standings.items() if (s.calls, s.outcome) == (last, "completed")]
 
@@ -58,43 +63,43 @@ class OneRank:
 
     def __init__(self, children: Sequence[Child]) -> None:
         self._children = children
-        self._visitor: Visitor | None = None
+        self._client: AdminClient | None = None
         self._watched: Child | None = None
         self._code: int | None = None
 
     @property
     def watching(self) -> bool:
-        return self._visitor is not None
+        return self._client is not None
 
     def goes_on(self) -> bool:
         child = next(child for child in reversed(self._children) if _belongs(child))
-        standing = child.standing
+        status = child.status
         if child.code is None:
             self._stop_watching()
             return True
         if child is not self._watched:
             self._stop_watching()
             self._watched, self._code = child, None
-            if standing.card and standing.outcome in ("", "refused"):
-                self._visitor = Visitor(standing.card, m.Watch(child.rank))
+            if status.job_address and status.outcome in ("", "refused"):
+                self._client = AdminClient(status.job_address, m.Watch(child.rank))
         self._listen()
         return self.watching
 
     def is_complete(self) -> bool:
         return False
 
-    def card(self) -> Card | None:
-        return self._visitor.card if self._visitor else None
+    def job_address(self) -> JobAddress | None:
+        return self._client.job_address if self._client else None
 
     def exit_code(self) -> int:
         code = (self._watched or self._children[-1]).code or 0
         return self._code if self._code is not None else code if code >= 0 else 128 - code
 
     def _listen(self) -> None:
-        if visitor := self._visitor:
-            said = visitor.listen(0)
+        if client := self._client:
+            said = client.listen(0)
             verdict = next((word for word in said if isinstance(word, m.Verdict)), None)
-            if verdict or visitor.lost:
+            if verdict or client.lost:
                 stopped = isinstance(verdict, m.End) and verdict.kind == "stop"
                 self._code = (
                     0 if isinstance(verdict, m.Release) else JobStopped.code if stopped else 1
@@ -102,11 +107,11 @@ class OneRank:
                 self._stop_watching()
 
     def _stop_watching(self) -> None:
-        if self._visitor:
-            self._visitor.close()
-        self._visitor = None
+        if self._client:
+            self._client.close()
+        self._client = None
 
 
 def _belongs(child: Child) -> bool:
     """A replacement that has not been let in has no part in the job's outcome."""
-    return not child.replaces or child.standing.joined
+    return not child.replaces or child.status.joined

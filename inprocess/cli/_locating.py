@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from inprocess._membership.transport.job_address import Card, of_local_ranks, read_card
+from inprocess._membership.transport.job_address import JobAddress, of_local_ranks, read_address
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,19 +22,24 @@ def job_options(command: F) -> F:
     return by_file(by_pid(command))
 
 
-def find(rendezvous_file: Path | None, pid: int | None) -> Card:
+def find(rendezvous_file: Path | None, pid: int | None) -> JobAddress:
     if rendezvous_file and pid is None:
         try:
-            card = read_card(rendezvous_file)
+            job_address = read_address(rendezvous_file)
         except ValueError as error:
             raise click.ClickException(str(error)) from None
-        if card is None:
+        if job_address is None:
             raise click.ClickException(
                 f"{rendezvous_file} is missing or empty: no job has written it."
             )
-        return card
-    ranks = [(owner, card) for owner, card in of_local_ranks() if pid in (None, owner)]
-    jobs = {card.job: (owner, card) for owner, card in sorted(ranks, key=lambda r: r[1].call)}
+        return job_address
+    ranks = [
+        (owner, job_address) for owner, job_address in of_local_ranks() if pid in (None, owner)
+    ]
+    jobs = {
+        job_address.job: (owner, job_address)
+        for owner, job_address in sorted(ranks, key=lambda r: r[1].call)
+    }
     if len(jobs) > 1:
         choices = ", ".join(f"--pid {owner}" for owner, _ in jobs.values())
         raise click.ClickException(f"{len(jobs)} jobs run on this host. Choose one: {choices}.")

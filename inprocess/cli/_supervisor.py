@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.job_address import JobAddress
 from inprocess._reporting import status
 from inprocess.cli._child import Child, adopt_orphans
 from inprocess.cli._jobs import OneRank, WholeJob
@@ -33,7 +33,7 @@ class Supervisor:
         self._vacancies: dict[Child, float] = {}
         """When the successor of each is due."""
         self._failures: Counter[int] = Counter()
-        self._card: Card | None = None
+        self._job_address: JobAddress | None = None
         self._ended_by: int | None = None
         self._kill_at = math.inf
         adopt_orphans()
@@ -44,7 +44,7 @@ class Supervisor:
 
     def start(self, environ: Mapping[str, str], seen: tuple[str, ...] = ()) -> None:
         file = self._folder / f"{len(self._children)}.jsonl"
-        status.append(file, status.Standing(seen=seen))
+        status.append(file, status.WorkerStatus(seen=seen))
         self._children.append(child := Child(self._command, environ, file, self._mask))
         self._environs.setdefault(child.rank, environ)
 
@@ -82,19 +82,23 @@ class Supervisor:
         return _LOOK_INTERVAL if busy else min(max(self._kill_at - time.monotonic(), 0), 60)
 
     def _replace(self, now: float) -> None:
-        if self._respawn and (card := self._job.card()) and card != self._card:
-            self._card = card
-            card.write(self._folder / "card")
+        if (
+            self._respawn
+            and (job_address := self._job.job_address())
+            and job_address != self._job_address
+        ):
+            self._job_address = job_address
+            job_address.write(self._folder / "card")
         for lost in [lost for lost, due in self._vacancies.items() if due <= now]:
-            # One that never met the others is still awaited at the first meeting.
-            met = lost.replaces or lost.standing.card
-            if self._card or not met:
+            # One that never met the others is still awaited at the rendezvous.
+            met = lost.replaces or lost.status.job_address
+            if self._job_address or not met:
                 del self._vacancies[lost]
-                card_file = {status.REPLACES: str(self._folder / "card")} if met else {}
-                self.start({**self._environs[lost.rank], **card_file}, lost.standing.seen)
+                address_file = {status.REPLACES: str(self._folder / "card")} if met else {}
+                self.start({**self._environs[lost.rank], **address_file}, lost.status.seen)
 
     def _pass_on(self, signum: int) -> None:
-        if signum not in _ENDING or any(c.standing.preemption == signum for c in self._children):
+        if signum not in _ENDING or any(c.status.preemption == signum for c in self._children):
             self._signal(signum)
             return
         again, self._ended_by = signum == self._ended_by == signal.SIGINT, signum
@@ -120,15 +124,15 @@ class Supervisor:
         if code < 0:
             who, why = f"rank {child.rank} (pid {child.process.pid})", signal.strsignal(-code)
             click.echo(f"inprocess run: {who} ended: {why}.", err=True)
-        standing, now = child.standing, time.monotonic()
+        status, now = child.status, time.monotonic()
         if now - child.started > _LONG_LIFE:
             del self._failures[child.rank]
         failures = self._failures[child.rank]
-        hopeless = not (child.replaces or standing.card) and failures >= _MOST_FALSE_STARTS
-        if self._respawn and not standing.outcome and (code or standing.card) and not hopeless:
+        hopeless = not (child.replaces or status.job_address) and failures >= _MOST_FALSE_STARTS
+        if self._respawn and not status.outcome and (code or status.job_address) and not hopeless:
             self._failures[child.rank] += 1
             self._vacancies[child] = now + min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE)
 
 
 def _is_applying(child: Child) -> bool:
-    return child.replaces and not child.standing.joined
+    return child.replaces and not child.status.joined

@@ -6,7 +6,7 @@ import click
 
 from inprocess import _text
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.transport.admin_client import Visitor
+from inprocess._membership.transport.admin_client import AdminClient
 from inprocess.cli._locating import find, job_options
 
 
@@ -25,8 +25,8 @@ def drain(
     Example: inprocess drain node07
     """
     name, told = _text.one_line(host), set[str]()
-    with Visitor(find(rendezvous_file, pid), m.Drain(host, undo)) as visitor:
-        for word in visitor.follow(timeout):
+    with AdminClient(find(rendezvous_file, pid), m.Drain(host, undo)) as client:
+        for word in client.follow(timeout):
             if isinstance(word, m.Verdict):
                 click.echo("The job has ended.")
                 return
@@ -38,7 +38,7 @@ def drain(
                 click.echo(text)
                 if word.outcome:
                     return
-    if told and not visitor.lost:
+    if told and not client.lost:
         raise click.ClickException(
             f"{name} is still in the job after {timeout:g} s, and the request stands. "
             "Does every rank call call.safe_point()?"

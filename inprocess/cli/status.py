@@ -8,8 +8,8 @@ import click
 import msgspec
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.transport.admin_client import Visitor
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.admin_client import AdminClient
+from inprocess._membership.transport.job_address import JobAddress
 from inprocess.cli import _wording
 from inprocess.cli._locating import find, job_options
 
@@ -40,9 +40,9 @@ def status(as_json: bool, rendezvous_file: Path | None, pid: int | None) -> None
     table(headers, (_cells(row, survey.coordinator) for row in survey.ranks))
 
 
-def _ask(card: Card) -> m.Survey:
-    with Visitor(card, m.Ask(), _PATIENCE) as visitor:
-        for word in visitor.follow(_PATIENCE):
+def _ask(job_address: JobAddress) -> m.Survey:
+    with AdminClient(job_address, m.Ask(), _PATIENCE) as client:
+        for word in client.follow(_PATIENCE):
             if isinstance(word, m.Survey):
                 return word
             if isinstance(word, m.Verdict):

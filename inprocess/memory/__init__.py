@@ -29,7 +29,7 @@ class Memory:
 
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point. Every active rank must call it equally often."""
-        if self._call._attempt.vault.recorder is not self._recorder:
+        if self._call._attempt.cache.recorder is not self._recorder:
             raise RestartError("This Memory's attempt has ended. Call remember() in each attempt.")
         self._recorder.commit()
         self._call.ping(self.step)
@@ -57,9 +57,9 @@ def _remember(
     from inprocess.memory._capture.objects import Objects
     from inprocess.memory._recorder import Recorder
 
-    seat, vault = self._attempt.seat(), self._attempt.vault
+    placement, cache = self._attempt.placement(), self._attempt.cache
     options = Options(
-        layout=layout or self._layout or seat.layout or Layout(),
+        layout=layout or self._layout or placement.layout or Layout(),
         snapshot=snapshot,
         every=every,
         checkpoint_dir=checkpoint_dir,
@@ -67,12 +67,14 @@ def _remember(
     )
     if not objects:
         raise TypeError("remember() needs objects, as in remember(model=model).")
-    if vault.recorder:
+    if cache.recorder:
         raise RestartError("remember() was called twice in one attempt. Pass all objects at once.")
-    if seat.restarts or checkpoint_dir:
-        seat.check(options.layout)
+    if placement.restarts or checkpoint_dir:
+        placement.check(options.layout)
     else:  # With nothing to restore from, the ranks have nothing to say to each other.
-        seat, options = seat.alone(), attrs.evolve(options, layout=Layout())
-    vault.recorder = Recorder(self, seat, vault, Objects(objects, seat.state.rank), options)
-    vault.recorder.start()
-    return Memory(self, vault.recorder)
+        placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
+    cache.recorder = Recorder(
+        self, placement, cache, Objects(objects, placement.state.rank), options
+    )
+    cache.recorder.start()
+    return Memory(self, cache.recorder)

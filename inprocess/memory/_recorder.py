@@ -1,10 +1,10 @@
 """Keeps some step whole at every moment of one attempt.
 
-Where every weight has a replica, nothing is copied. The ranks send their preludes to their keepers
-and meet at a barrier before any of them updates, so a fault finds either that none has begun or
-that those who have can finish and make up for the others.
+Where every weight has a replica, nothing is copied. The ranks send their pre-update states to their
+backup ranks and meet at a barrier before any of them updates, so a fault finds either that none has
+begun or that those who have can finish and make up for the others.
 
-Otherwise, and with `snapshot`, frames are copies. Before each, a barrier shows that the last is
+Otherwise, and with `snapshot`, snapshots are copies. Before each, a barrier shows that the last is
 complete everywhere, which frees the one before that.
 """
 
@@ -19,14 +19,14 @@ from msgspec.structs import replace
 
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.exception import RestartAbort
-from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects, encode
-from inprocess.memory._capture.records import Family, Generation, Parcel, Path, Prelude, Share
-from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
+from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._options import Options
-from inprocess.memory._replication.placement import Seat
-from inprocess.memory._replication.replicator import Courier
+from inprocess.memory._replication.placement import Placement
+from inprocess.memory._replication.replicator import Replicator
 from inprocess.memory._restore import choice, spares
 from inprocess.memory._restore.restore import Restore
 
@@ -45,18 +45,23 @@ class _Call(Protocol):
 
 class Recorder:
     def __init__(
-        self, call: _Call, seat: Seat, vault: Vault, objects: Objects, options: Options
+        self,
+        call: _Call,
+        placement: Placement,
+        cache: SnapshotCache,
+        objects: Objects,
+        options: Options,
     ) -> None:
-        self._call, self._seat, self._vault, self._objects = call, seat, vault, objects
-        self._options, self._peers = options, seat.peers()
-        self._saver = Saver(options, self._peers, vault, call.disable_hang_protection)
-        restore = Restore(seat, vault, self._peers, objects, options.parts)
+        self._call, self._placement, self._cache, self._objects = call, placement, cache, objects
+        self._options, self._peers = options, placement.peers()
+        self._saver = Saver(options, self._peers, cache, call.disable_hang_protection)
+        restore = Restore(placement, cache, self._peers, objects, options.parts)
         self.step, self._parts, self._hosts = restore.run(self._saver)
-        self._snapshot = options.snapshot or not objects.optimizers
-        self._courier: Courier | None = None
+        self._always_copies = options.snapshot or not objects.optimizers
+        self._replicator: Replicator | None = None
         self._hooks: list[RemovableHandle] = []
-        self._prelude: Prelude | None = None
-        self._lonely: set[Share] = set()
+        self._pre_update: PreUpdate | None = None
+        self._unreplicated: set[Share] = set()
         self._theirs: set[Share] = set()
         """The shares that a lower rank holds too."""
         self._shipped: list[int] = []
@@ -65,23 +70,24 @@ class Recorder:
         self._alike = True
         """Whether the ranks that should be replicas of each other are."""
         self._warned = False
-        self._frame = self._capture(self.step)
-        note = self._frame.parcel.note or {}
-        self._volatile: set[Path] = {path for path in note if path[0] in objects.optimizers}
-        """What in the note has ever changed between the start of an update and its commit."""
+        self._snapshot = self._capture(self.step)
+        local_state = self._snapshot.metadata.local_state or {}
+        self._volatile: set[Path] = {path for path in local_state if path[0] in objects.optimizers}
+        """What in the local state has ever changed between the start of an update and its commit.
+        """
 
     def start(self) -> None:
         """Makes this attempt's first copies, and only then drops the last attempt's."""
-        seat, vault = self._seat, self._vault
-        if seat.restarts and seat.size > 1:
-            self._courier = Courier(self._peers, self._hosts, vault)
+        placement, cache = self._placement, self._cache
+        if placement.restarts and placement.size > 1:
+            self._replicator = Replicator(self._peers, self._hosts, cache)
         self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
         self._record(due=True)
         self._meet()
-        vault.keep_only(lambda generation: generation.attempt == seat.state.iteration)
-        vault.committed = self.step
-        if seat.spares and self._peers.rank == 0:
-            spares.dismiss(seat)
+        cache.keep_only(lambda generation: generation.attempt == placement.state.iteration)
+        cache.committed = self.step
+        if placement.spares and self._peers.rank == 0:
+            spares.dismiss(placement)
         hook = torch.compiler.disable(self._on_step) if self._objects.optimizers else None
         for optimizer in self._objects.optimizers.values():
             inner = getattr(optimizer, "optimizer", optimizer)  # As accelerate wraps it.
@@ -89,38 +95,41 @@ class Recorder:
 
     def commit(self) -> None:
         step = self.step + 1
-        due = self._is_copying() and (step % self._options.every == 0 or not self._lonely)
-        if not self._prelude:
+        due = self._is_copying() and (step % self._options.every == 0 or not self._unreplicated)
+        if not self._pre_update:
             self._begin_update()  # A gradient scaler may have skipped it.
         if due:
             self._meet()
-        self._frame, self._prelude = self._capture(step), None
+        self._snapshot, self._pre_update = self._capture(step), None
         self.step, self._updates = step, 0
         self._record(due)
-        self._vault.committed, self._vault.window.updating = step, False
+        self._cache.committed, self._cache.window.updating = step, False
         if step in _SURVEYED and self._survey(may_differ=False):
             self._record(due=True)
         if self._saver.is_due(step):
-            self._saver.save(self._frame, self._theirs, self._objects)
+            self._saver.save(self._snapshot, self._theirs, self._objects)
 
     @property
     def is_mid_update(self) -> bool:
         return self._updates > 0
 
     def flush(self) -> None:
-        """Gives the keeper the last commit. The other ranks may or may not be doing the same."""
-        if not self._courier:
+        """Gives the backup rank the last commit.
+
+        The other ranks may or may not be doing the same.
+        """
+        if not self._replicator:
             return
-        self._courier.settle()
+        self._replicator.settle()
         if self._is_guarding():
             self._record(due=True)
-        elif self._sent != self.step and self._alike and self._frame.is_intact():
+        elif self._sent != self.step and self._alike and self._snapshot.is_intact():
             self._send(self._copy())
-        self._courier.settle()
+        self._replicator.settle()
 
     def finish(self) -> None:
-        self._vault.window.updating = False
-        self._saver.finish(self._frame if self._alike else None, self._theirs, self._objects)
+        self._cache.window.updating = False
+        self._saver.finish(self._snapshot if self._alike else None, self._theirs, self._objects)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -130,10 +139,10 @@ class Recorder:
         self.step = step
 
     def _is_copying(self) -> bool:
-        return self._seat.restarts and (self._snapshot or bool(self._lonely))
+        return self._placement.restarts and (self._always_copies or bool(self._unreplicated))
 
     def _is_guarding(self) -> bool:
-        return self._seat.restarts and not self._is_copying()
+        return self._placement.restarts and not self._is_copying()
 
     def _on_step(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """A closure computes the gradients, so with one the update begins when it returns."""
@@ -155,28 +164,30 @@ class Recorder:
         self._updates += 1
         if self._is_guarding() and self._updates > len(self._objects.optimizers):
             self._warn("an optimizer stepped twice with no commit() between")
-        if self._is_guarding() and not self._prelude:
-            if not self._frame.is_intact():
+        if self._is_guarding() and not self._pre_update:
+            if not self._snapshot.is_intact():
                 self._warn("weights changed between commit() and optimizer.step()")
-            prelude = self._send_prelude()
-            self._vault.window.open(self._peers.barrier, self._check)
-            self._prelude = prelude
-        self._vault.updated = True
-        self._frame.spoil()
+            pre_update = self._send_pre_update()
+            self._cache.window.open(self._peers.barrier, self._check)
+            self._pre_update = pre_update
+        self._cache.updated = True
+        self._snapshot.invalidate()
 
-    def _send_prelude(self) -> Prelude:
-        last = self._frame.parcel.note or {}
+    def _send_pre_update(self) -> PreUpdate:
+        last = self._snapshot.metadata.local_state or {}
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
         # Walking these would cost most, and they hold nothing that a replica does not.
         objects = self._objects
         skip = objects.optimizers.keys() | (objects.modules.keys() - {path[0] for path in last})
-        prelude = Prelude(encode(objects.leaves(skip).others), earlier)
-        frame = Frame(Parcel(self._generation(self.step + 1), self._peers.rank, prelude=prelude))
-        self._vault.put(frame)
-        if self._courier:
-            self._courier.send(frame, set(), self._needed())
-            self._courier.settle()
-        return prelude
+        pre_update = PreUpdate(encode(objects.leaves(skip).others), earlier)
+        snapshot = Snapshot(
+            Metadata(self._generation(self.step + 1), self._peers.rank, pre_update=pre_update)
+        )
+        self._cache.put(snapshot)
+        if self._replicator:
+            self._replicator.send(snapshot, set(), self._needed())
+            self._replicator.settle()
+        return pre_update
 
     def _check(self) -> None:
         """Waits for the device, since an update must not queue behind a collective that fails."""
@@ -190,84 +201,84 @@ class Recorder:
             _log.warning("inprocess: %s. %s.", problem, advice)
 
     def _generation(self, step: int) -> Generation:
-        return Generation(step, self._seat.state.iteration, self._parts, self._seat.size)
+        return Generation(step, self._placement.state.iteration, self._parts, self._placement.size)
 
-    def _capture(self, step: int) -> Frame:
-        frame = self._objects.capture(self._generation(step))
-        if self._seat.aborted():  # After the capture, which has waited for the device.
+    def _capture(self, step: int) -> Snapshot:
+        snapshot = self._objects.capture(self._generation(step))
+        if self._placement.aborted():  # After the capture, which has waited for the device.
             raise RankShouldRestart
-        if self._prelude:
-            before, after = self._prelude.note, frame.parcel.note or {}
+        if self._pre_update:
+            before, after = self._pre_update.local_state, snapshot.metadata.local_state or {}
             self._volatile |= {path for path, _ in before.items() ^ after.items()}
-            frame.parcel = replace(frame.parcel, prelude=self._prelude)
-        return frame
+            snapshot.metadata = replace(snapshot.metadata, pre_update=self._pre_update)
+        return snapshot
 
     def _record(self, due: bool) -> None:
         """`due` asks for a receipt or, in a job that copies, for the copy that all ranks send."""
-        if not self._alike or not self._seat.restarts:
+        if not self._alike or not self._placement.restarts:
             return
         if not self._is_copying():
-            self._vault.put(self._frame)
-            self._vault.prune(self._frame.parcel, self._needed())
-            self._send(Frame(replace(self._frame.parcel, prelude=None)), receipt=due)
+            self._cache.put(self._snapshot)
+            self._cache.prune(self._snapshot.metadata, self._needed())
+            self._send(Snapshot(replace(self._snapshot.metadata, pre_update=None)), receipt=due)
         elif due:
             self._shipped = [*self._shipped[-1:], self.step]
             self._send(self._copy())
-            if self._courier and not self._lonely:
-                self._courier.settle()
-        elif self._snapshot:
+            if self._replicator and not self._unreplicated:
+                self._replicator.settle()
+        elif self._always_copies:
             self._copy()
         else:
-            self._vault.prune(self._frame.parcel, self._needed())
-            self._vault.put(self._frame)
+            self._cache.prune(self._snapshot.metadata, self._needed())
+            self._cache.put(self._snapshot)
 
-    def _copy(self) -> Frame:
-        self._vault.prune(self._frame.parcel, set(self._needed()) - {self.step})
-        self._vault.put(copy := self._frame.copy(self._lonely, self._vault.pool))
+    def _copy(self) -> Snapshot:
+        self._cache.prune(self._snapshot.metadata, set(self._needed()) - {self.step})
+        self._cache.put(copy := self._snapshot.copy(self._unreplicated, self._cache.pool))
         return copy
 
-    def _send(self, frame: Frame, receipt: bool = True) -> None:
-        if self._courier:
-            self._courier.send(frame, self._lonely, self._needed(), receipt)
+    def _send(self, snapshot: Snapshot, receipt: bool = True) -> None:
+        if self._replicator:
+            self._replicator.send(snapshot, self._unreplicated, self._needed(), receipt)
             self._sent = self.step
 
     def _needed(self) -> list[int]:
         """Until the next barrier, other ranks may be a step behind."""
-        recent = self._snapshot or not self._lonely
+        recent = self._always_copies or not self._unreplicated
         return [*self._shipped, self.step, *([self.step - 1] if recent else [])]
 
     def _meet(self) -> None:
-        if self._courier:
-            self._courier.settle()
+        if self._replicator:
+            self._replicator.settle()
         self._peers.barrier()
 
     def _survey(self, may_differ: bool) -> bool:
         """Checks that replicas are alike, and finds who has none. Returns whether that is news."""
-        frame, was_alike = self._frame, self._alike
-        frame.checksums = frame.sum_up()
-        own = {Share(Family(self._peers.rank % self._parts)): 0} | frame.checksums
+        snapshot, was_alike = self._snapshot, self._alike
+        snapshot.checksums = snapshot.sum_up()
+        own = {Share(Family(self._peers.rank % self._parts)): 0} | snapshot.checksums
         found = self._peers.gather(list(own.items()), list[tuple[Share, int]])
         self._alike = len({pair for pairs in found for pair in pairs}) == len(
             {share for pairs in found for share, _ in pairs}
         )
         if not self._alike and not may_differ:
-            self._part_ways()
+            self._treat_as_unreplicated()
             return self._survey(may_differ=False) or True
         shares = [[share for share, _ in pairs] for pairs in found]
-        self._lonely = choice.lonely(shares, self._hosts) if self._courier else set()
+        self._unreplicated = choice.unreplicated(shares, self._hosts) if self._replicator else set()
         self._theirs = {share for held in shares[: self._peers.rank] for share in held}
         return not was_alike
 
-    def _part_ways(self) -> None:
-        if self._parts == self._seat.size:
+    def _treat_as_unreplicated(self) -> None:
+        if self._parts == self._placement.size:
             raise RestartAbort(
                 "A DTensor differs between the ranks that replicate it, so it cannot be "
                 "remembered. Build the model from the same seed on every rank."
             )
         self._meet()
-        attempt, self._parts = self._seat.state.iteration, self._seat.size
-        self._vault.keep_only(lambda g: g.attempt != attempt or g.parts == self._parts)
-        self._frame = self._capture(self.step)
+        attempt, self._parts = self._placement.state.iteration, self._placement.size
+        self._cache.keep_only(lambda g: g.attempt != attempt or g.parts == self._parts)
+        self._snapshot = self._capture(self.step)
         if self._peers.rank == 0:
             _log.warning(
                 "inprocess: the ranks hold different weights, so each rank's are copied to another "

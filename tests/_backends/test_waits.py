@@ -170,11 +170,11 @@ def test_pending_operations_from_empty_to_64_mb_then_sustained_traffic(run, faul
 
 def test_users_socket_and_event_loop_keep_transferring_through_an_abort(jobs):
     async def echo_until(done, counts):
-        async def echo(reader, writer):
+        async def secondary(reader, writer):
             while data := await reader.read(1 << 16):
                 writer.write(data)
 
-        server = await asyncio.start_server(echo, "127.0.0.1", 0)
+        server = await asyncio.start_server(secondary, "127.0.0.1", 0)
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
         while not done.is_set():
             writer.write(data := os.urandom(1000))

@@ -211,7 +211,7 @@ class World:
         self.by_rank, self.size = dict(enumerate(self.processes)), len(hosts)
         self.hosts, self.rules = sorted(set(hosts)), Rules(Chain(tuple(policies)), **rules)
         self.ports = itertools.count(1000)
-        self.rosters, self.seats, self.holders = {}, {}, {}
+        self.rosters, self.placements, self.holders = {}, {}, {}
         self.finished = self.leader_paused = False
         self.outages = 0
         self.last_fault = self.started_at = 0.0
@@ -246,8 +246,8 @@ class World:
         assert self.rosters.setdefault(plan.attempt, roster) == roster, (
             "two rosters for one attempt"
         )
-        seated = self.seats.setdefault((plan.attempt, plan.rank), process.rank)
-        assert seated == process.rank, "two rosters for one attempt"
+        placed = self.placements.setdefault((plan.attempt, plan.rank), process.rank)
+        assert placed == process.rank, "two rosters for one attempt"
         holder = self.holders.setdefault((plan.attempt, m.slot(process.rank)), process.rank)
         assert holder == process.rank, "two processes hold one launch rank"
 
@@ -272,11 +272,11 @@ class World:
     def settle(self):
         """Runs until every live rank is in the newest attempt."""
 
-        def seated(process):
+        def placed(process):
             member = process.node.member
             return member.start and not member.stop and process.state != "arrived"
 
-        self.run(until=lambda: all(map(seated, self.live)))
+        self.run(until=lambda: all(map(placed, self.live)))
 
     def finish(self):
         self.run()

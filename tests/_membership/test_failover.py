@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.links import Links
-from inprocess._membership.transport.rendezvous import Meeting
+from inprocess._membership.transport.rendezvous import Rendezvous
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, usual, wrapped
 
@@ -103,14 +103,14 @@ def test_policy_that_hangs_ends_the_job(run):
 
 def test_strangers_do_no_harm(jobs):
     def main(me):
-        Meeting.job = "the job"
-        init = Meeting.__init__
+        Rendezvous.job = "the job"
+        init = Rendezvous.__init__
 
         def tell_port(self, *args):
             init(self, *args)
             me.log("port", port=self.me.port)
 
-        Meeting.__init__ = tell_port
+        Rendezvous.__init__ = tell_port
         return wrapped(me, train)
 
     def train(me, call):

@@ -5,7 +5,7 @@ import pytest
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.coordinator import Coordinator
 from inprocess._membership.protocol.health import Entry, Health
-from inprocess._membership.protocol.quorum import LINE_LENGTH, Electorate
+from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum
 from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
@@ -47,7 +47,7 @@ def test_a_seed_replays(capsys):
 
 
 def test_finds_a_missing_quorum_check(monkeypatch):
-    monkeypatch.setattr(Electorate, "has_quorum", lambda self: True)
+    monkeypatch.setattr(Quorum, "is_reached", lambda self: True)
     failure = first_failure("chaos", 300)
     assert "two rosters" in failure or "ran again" in failure
 
@@ -70,7 +70,7 @@ def test_finds_replacements_that_vote_before_the_successors_know_of_them(monkeyp
         return world.finish()
 
     assert outvote() == [1, 2]
-    monkeypatch.setattr(Electorate, "enrol", lambda e, r, link: [e.voters.add(r), e.admit(r, link)])
+    monkeypatch.setattr(Quorum, "enrol", lambda e, r, link: [e.voters.add(r), e.admit(r, link)])
     with pytest.raises(AssertionError, match="two rosters"):
         outvote()
 
@@ -92,7 +92,7 @@ def test_ledger_outlives_the_coordinator():
 
     def ledger():
         coordinator = next(p.node.coordinator for p in world.live if p.node.coordinator)
-        return {slot: e.health.name for slot, e in coordinator._register.entries.items()}
+        return {slot: e.health.name for slot, e in coordinator._ledger.entries.items()}
 
     world.processes[3].exit("killed")
     world.run_for(1)
@@ -103,7 +103,7 @@ def test_ledger_outlives_the_coordinator():
     world.processes[0].exit("killed")
     world.run_for(1)
     assert ledger() == {0: "DEAD", 3: "HEALTHY"}
-    assert world.processes[1].node.coordinator._register[3].replacements == 1
+    assert world.processes[1].node.coordinator._ledger[3].replacements == 1
 
 
 def test_finds_a_successor_that_forgets_completion(monkeypatch):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from inprocess._membership.transport.admin_client import is_running
-from inprocess._membership.transport.job_address import read_card
+from inprocess._membership.transport.job_address import read_address
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import throw, until, wrapped
@@ -149,7 +149,7 @@ def test_job_whose_coordinator_is_slow_is_not_taken_for_an_earlier_one(jobs):
     cluster.await_attempt(0, 2)
     cluster.job.signal(0, signal.SIGSTOP)
     threading.Timer(0.5, cluster.job.signal, (0, signal.SIGCONT)).start()
-    assert is_running(read_card(cluster.file), patience=0.05)
+    assert is_running(read_address(cluster.file), patience=0.05)
     assert cluster.finish().completed([0, 1], restarts=0)
 
 

@@ -125,7 +125,7 @@ def test_persistent_workers_do_not_keep_the_old_rank(run, monkeypatch, on):
 
 @ON_AND_OFF
 def test_children_of_a_fork_server_do_not_keep_the_old_rank(run, monkeypatch, on):
-    on or monkeypatch.setattr(loaders, "Bequest", nothing)
+    on or monkeypatch.setattr(loaders, "InheritedVariables", nothing)
 
     def train(me, call):
         me.up(call)

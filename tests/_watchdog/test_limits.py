@@ -261,9 +261,11 @@ def hangs_in(section):
 
 def test_place_is_the_collective_if_that_broke_before_the_stop_came(run, monkeypatch):
     def train(me, call):
-        broken, carry_out = threading.Event(), scope.Scope.carry_out
+        broken, carry_out = threading.Event(), scope.CancelScope.carry_out
         if me.rank == 0 and not call.iteration:
-            monkeypatch.setattr(scope.Scope, "carry_out", lambda s: broken.wait() and carry_out(s))
+            monkeypatch.setattr(
+                scope.CancelScope, "carry_out", lambda s: broken.wait() and carry_out(s)
+            )
         try:
             hangs_in("data")(me, call)
         except RuntimeError:

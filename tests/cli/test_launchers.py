@@ -138,7 +138,7 @@ def test_sigterm_ends_the_job_with_no_restart(start, tmp_path):
     assert (process.communicate(timeout=20)[0], process.returncode) == ("", 128 + signal.SIGTERM)
 
 
-def keepers(tmp_path, code, size=2):
+def backup_ranks(tmp_path, code, size=2):
     (script := tmp_path / "train.py").write_text(code)
     env = os.environ | {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
     env |= {"MASTER_PORT": str(free_port())}
@@ -177,11 +177,11 @@ train()
     ids=["stopped", "all lost"],
 )
 def test_launcher_of_a_lost_rank_exits_as_the_job_does(tmp_path, end, codes):
-    assert keepers(tmp_path, FAILING.format(end)) == codes
+    assert backup_ranks(tmp_path, FAILING.format(end)) == codes
 
 
 def test_script_that_cannot_start_is_not_respawned_for_ever(tmp_path):
-    assert keepers(tmp_path, "raise SystemExit(7)") == [7, 7]
+    assert backup_ranks(tmp_path, "raise SystemExit(7)") == [7, 7]
     command = [BIN / "inprocess", "run", "--nproc", "2", "--respawn", tmp_path / "train.py"]
     assert subprocess.run(command, timeout=60).returncode == 7
 

@@ -16,7 +16,15 @@ from torch import nn
 from inprocess import Layout
 from inprocess._torch import checkpoints
 from tests.harness import die, throw, until
-from tests.memory.training import Fault, Tally, Training, assert_close, expected, results, resumed
+from tests.memory.training import (
+    Fault,
+    Tally,
+    Training,
+    assert_close,
+    expected,
+    results,
+    resumed,
+)
 
 NOISY, QUIET = Training(noisy=True), Training()
 
@@ -148,7 +156,11 @@ def small(me, call, **options):
         optimizer.step()
         tally.state["seen"].append(step)
         memory.commit()
-    return start, tally.state["seen"], [*model[1].weight.tolist(), *model[1].running_mean.tolist()]
+    return (
+        start,
+        tally.state["seen"],
+        [*model[1].weight.tolist(), *model[1].running_mean.tolist()],
+    )
 
 
 def test_checkpoint_of_format_1_still_opens(run, folder):

@@ -13,7 +13,7 @@ from torch import nn
 import inprocess
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.memory._capture import codec
-from inprocess.memory._replication.replicator import keepers
+from inprocess.memory._replication.replicator import backup_ranks
 from tests.harness import throw
 from tests.memory.training import Tally
 
@@ -37,7 +37,11 @@ def disabled(function):
         ({"checkpoint_dir": "s3://bucket"}, ValueError, "is not the path of a directory"),
         ({"checkpoint_dir": "/dev/null/x"}, RestartAbort, "every rank can write to"),
         ({"checkpoint_dir": "x", "layout": inprocess.Layout(tp=2)}, ValueError, "whole replicas"),
-        ({"odd": Tally(a={"b": print})}, RestartAbort, "odd.a.b holds a builtin_function"),
+        (
+            {"odd": Tally(a={"b": print})},
+            RestartAbort,
+            "odd.a.b holds a builtin_function",
+        ),
         ({"model": nn.Linear(1, 1, device="meta")}, RestartAbort, "model.weight holds a sparse"),
     ],
 )
@@ -62,7 +66,10 @@ def test_remember_needs_objects_and_is_called_once():
         ),
         ({"model": nn.Linear(2, 3).double()}, r"model.\w+ is float64"),
         ({"model": nn.Linear(2, 3, bias=False)}, "model.bias is remembered, but was not given"),
-        ({"model": nn.Linear(2, 3), "more": Tally()}, "more was given, but is not remembered"),
+        (
+            {"model": nn.Linear(2, 3), "more": Tally()},
+            "more was given, but is not remembered",
+        ),
     ],
 )
 def test_objects_that_differ_from_the_remembered_are_named(tmp_path, second, text):
@@ -130,9 +137,9 @@ def test_values_come_back_with_their_types(value):
 
 @given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=20))
 def test_keeper_is_another_rank_and_on_another_host_where_there_is_one(hosts):
-    chosen, counts = keepers(hosts), collections.Counter(hosts)
-    for rank, keeper in enumerate(chosen):
-        assert keeper != rank
-        assert hosts[keeper] != hosts[rank] or len(counts) == 1
+    chosen, counts = backup_ranks(hosts), collections.Counter(hosts)
+    for rank, backup in enumerate(chosen):
+        assert backup != rank
+        assert hosts[backup] != hosts[rank] or len(counts) == 1
     if max(counts.values()) <= len(hosts) / 2:
         assert sorted(chosen) == list(range(len(hosts)))

@@ -173,7 +173,10 @@ def test_rank_is_lost_with_the_keeper_of_its_own_state(run, training):
 def test_state_that_differs_by_rank_and_changes_after_the_update_is_never_guessed(run):
     def train(me, call):
         dist.init_process_group("gloo")
-        model, meter = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), Tally(last=0)
+        model, meter = (
+            nn.parallel.DistributedDataParallel(nn.Linear(2, 2)),
+            Tally(last=0),
+        )
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         memory = call.remember(model=model, optimizer=optimizer, meter=meter)
         for step in range(memory.step, 5):
@@ -297,10 +300,10 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
         memory.commit()
         after = [state["exp_avg"].data_ptr() for state in optimizer.state.values()]
         own = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
-        held = {w.data_ptr() for f in call._attempt.vault.frames() for w in f.weights.values()}
+        held = {w.data_ptr() for f in call._attempt.cache.snapshots() for w in f.weights.values()}
         assert held == {tensor.data_ptr() for tensor in own}
-        keepers = sum(thread.name == "inprocess-keeper" for thread in threading.enumerate())
-        me.log("seen", alive=alive, before=before, after=after, keepers=keepers)
+        backup_ranks = sum(thread.name == "inprocess-keeper" for thread in threading.enumerate())
+        me.log("seen", alive=alive, before=before, after=after, backup_ranks=backup_ranks)
         dist.barrier()
         if (me.rank, call.iteration < 3) == (1, True):
             throw()

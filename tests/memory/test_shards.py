@@ -84,7 +84,7 @@ class Waiting(Training):
             me.log("done", iteration=call.iteration, step=step + 1)
         if (point, [step]) == ("begun", me.kept) and call.iteration < self.planned:
             me.log("waiting", iteration=call.iteration)
-            until(lambda: call._tally.target and call._tally.target.action)
+            until(lambda: call._counter.target and call._counter.target.action)
         if point == "updated":
             call.safe_point()  # No step is whole here, so the job must pass it by.
 
@@ -122,10 +122,10 @@ def test_draining_a_host_and_taking_it_back_lose_no_step(jobs, run, kind):
 def test_safe_point_that_one_rank_saw_is_withdrawn(run):
     class Teased(Training):
         def reach(self, me, call, point, step):
-            tally, session = call._tally, call._attempt.halt._session
+            counter, session = call._counter, call._attempt.halt._session
             if (point, me.rank, call.iteration) == ("updated", 0, 0) and step in (1, 2):
-                tally.aim(m.Target(-1, tally.reached + 1, "regroup"))
-                session.say = lambda _: (me.log("parked"), tally.aim(m.Target(-2, 0, "")))
+                counter.aim(m.Target(-1, counter.reached + 1, "regroup"))
+                session.say = lambda _: (me.log("parked"), counter.aim(m.Target(-2, 0, "")))
             vars(session).pop("say", None) if point == "committed" else None
             super().reach(me, call, point, step)
 

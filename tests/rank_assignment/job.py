@@ -5,7 +5,7 @@ from unittest import mock
 
 from inprocess import State
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.rank_table import Seating
+from inprocess._membership.protocol.rank_table import RankTable
 from inprocess.compose import flatten
 from inprocess.rank_assignment._chain import Chain
 
@@ -15,22 +15,20 @@ class Job:
         hosts = ["host"] * hosts if isinstance(hosts, int) else hosts
         self.chain, self.hosts, size = Chain(flatten(policy)), hosts, len(hosts)
         peers = tuple(m.Peer(rank, host, "", "", 0, 0) for rank, host in enumerate(hosts))
-        self.seating = Seating.of(m.View(peers))
+        self.table = RankTable.of(m.View(peers))
         for rank in range(size):
             state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
             with mock.patch.object(os, "environ", environ(rank)):
-                self.seating.keys[rank] = self.chain.keys(state)
+                self.table.keys[rank] = self.chain.keys(state)
         self.lose()
 
     def lose(self, *ranks, culprits=()):
         """Each attempt is decided by a new coordinator, from what a successor is told."""
-        self.seating.lost |= dict.fromkeys(ranks, m.Loss("died"))
-        self.seating = Seating.of(self.seating.view())
-        while (
-            roster := self.seating.propose(self.chain, {*culprits})
-        ).lost - self.seating.lost.keys():
-            self.seating.lost |= dict.fromkeys(roster.lost, m.Loss("discarded"))
-        self.seating.adopt(roster)
+        self.table.lost |= dict.fromkeys(ranks, m.Loss("died"))
+        self.table = RankTable.of(self.table.view())
+        while (roster := self.table.propose(self.chain, {*culprits})).lost - self.table.lost.keys():
+            self.table.lost |= dict.fromkeys(roster.lost, m.Loss("discarded"))
+        self.table.adopt(roster)
         self.active = list(roster.active)
-        self.spares = self.seating.order[len(self.active) :]
+        self.spares = self.table.order[len(self.active) :]
         return self.active

@@ -124,7 +124,7 @@ def test_policy(make):
             job, before, dead = Job(policy, hosts), [], set()
             while len(everyone := job.active + job.spares) > 2:
                 attempts += 1
-                assert everyone == job.seating.order, seed
+                assert everyone == job.table.order, seed
                 assert len(set(everyone)) == len(everyone), seed
                 assert not dead.intersection(everyone), seed
                 assert check(before, job.active, set(everyone)), seed

@@ -139,7 +139,7 @@ def lightning(course, plain=False):
             return optimizer_for(self)
 
         def on_save_checkpoint(self, checkpoint):
-            course.me.log("saving", sections=list(course.call._pulse.sections))
+            course.me.log("saving", sections=list(course.call._progress.sections))
 
     saver = ModelCheckpoint(course.folder, every_n_train_steps=SAVE_EVERY, save_last=True)
     trainer = pl.Trainer(
@@ -156,7 +156,7 @@ def lightning(course, plain=False):
     module, loader, last = Module(), GlobalBatchLoader(DATA, BATCH), course.folder / "last.ckpt"
     trainer.fit(module, loader, ckpt_path=last if last.exists() else None)
     if not plain and course.begun:
-        assert course.call._pulse.step == STEPS
+        assert course.call._progress.step == STEPS
         assert all(event["sections"] == ["checkpoint"] for event in course.me.events("saving"))
     return flat(module.parameters())
 
@@ -202,7 +202,7 @@ def test_trainer_never_resumes_wrongly(jobs):
         save = made._save_rng_state
 
         def save_or_die(path):
-            assert list(call._pulse.sections) == ["checkpoint"]
+            assert list(call._progress.sections) == ["checkpoint"]
             if (me.rank, made.state.global_step) == (2, 4):
                 until(lambda: state.exists() and state.read_text())
                 die()
@@ -210,7 +210,7 @@ def test_trainer_never_resumes_wrongly(jobs):
 
         made._save_rng_state = save_or_die
         made.train(resume_from_checkpoint=last_checkpoint(me.folder))
-        return call._pulse.step
+        return call._progress.step
 
     importlib.import_module("transformers.trainer")
     job = jobs.wrap(dies_while_saving).wait()

@@ -3,9 +3,9 @@
 import attrs
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.election import Office
+from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Event, Health
-from inprocess._membership.protocol.ledger import Register
+from inprocess._membership.protocol.ledger import Ledger
 
 
 @attrs.define
@@ -16,18 +16,18 @@ class Applicant:
     holds_slot: bool = False
 
 
-class Lobby:
+class Admission:
     """An applicant waits here until its launch rank is vacant, and no other is on the way in."""
 
-    def __init__(self, office: Office, register: Register) -> None:
+    def __init__(self, election: Election, ledger: Ledger) -> None:
         self.applicants: dict[int, Applicant] = {}
-        self._office, self._register, self._post = office, register, office.post
+        self._election, self._ledger, self._post = election, ledger, election.post
         self._serial = 0
         self._unheard: set[int] | None = None
         """During a roll call, who has yet to answer."""
 
     def apply(self, link: int, join: m.Join) -> None:
-        if self._office.vet(link, join):
+        if self._election.vet(link, join):
             self.applicants[link] = Applicant(join)
 
     def hear(self, link: int, message: m.Up) -> None:
@@ -38,38 +38,38 @@ class Lobby:
 
     def lost(self, link: int) -> None:
         if (applicant := self.applicants.pop(link, None)) and applicant.holds_slot:
-            self._register.note(m.slot(applicant.join.peer.rank), Event.LOST)
+            self._ledger.note(m.slot(applicant.join.peer.rank), Event.LOST)
 
     def admit(self, may_enter: bool) -> dict[int, m.Arrive]:
         """Those returned are voters from now on."""
         for link, applicant in list(self.applicants.items()):
             self._screen(link, applicant)
-        electorate = self._office.electorate
-        if not may_enter or electorate.fresh or not self._office.settled or self._office.meeting:
+        quorum = self._election.quorum
+        if not may_enter or quorum.fresh or not self._election.settled or self._election.rendezvous:
             return {}
         admitted = {}
         for link, applicant in list(self.applicants.items()):
             if applicant.holds_slot and applicant.arrival:
                 peer = self.applicants.pop(link).join.peer
                 admitted[peer.rank] = applicant.arrival
-                self._register.admitted(peer)
-                electorate.enrol(peer.rank, link)
+                self._ledger.admitted(peer)
+                quorum.enrol(peer.rank, link)
                 self._post.send(link, m.Welcome())
         return admitted
 
     def close(self) -> None:
         while self.applicants:
-            self._office.see_out(self.applicants.popitem()[0], -1)
+            self._election.send_verdict(self.applicants.popitem()[0], -1)
 
     @property
     def roll_is_due(self) -> bool:
-        electorate = self._office.electorate
-        return bool(electorate.fresh) and electorate.complete and self._unheard is None
+        quorum = self._election.quorum
+        return bool(quorum.fresh) and quorum.complete and self._unheard is None
 
     def call_roll(self) -> None:
-        """Links keep their order, so an answer shows that the last briefing was read."""
-        self._serial, self._unheard = self._serial + 1, set(self._office.electorate.voters)
-        self._office.electorate.broadcast(m.Roll(self._serial))
+        """Links keep their order, so an answer shows that the last update was read."""
+        self._serial, self._unheard = self._serial + 1, set(self._election.quorum.voters)
+        self._election.quorum.broadcast(m.Roll(self._serial))
 
     def cancel_roll(self) -> None:
         self._unheard = None
@@ -82,16 +82,16 @@ class Lobby:
         if self._unheard:
             return False
         self._unheard = None
-        self._office.electorate.fresh.clear()
+        self._election.quorum.fresh.clear()
         return True
 
     def _screen(self, link: int, applicant: Applicant) -> None:
-        peer, register = applicant.join.peer, self._register
+        peer, ledger = applicant.join.peer, self._ledger
         slot = m.slot(peer.rank)
-        if peer.host in register.drained:
+        if peer.host in ledger.drained:
             self._refuse(link, "was turned away: its host is drained")
-        elif register[slot].health in (Health.DEAD, Health.RETIRED):
-            entry = register.note(slot, Event.APPLIED)
+        elif ledger[slot].health in (Health.DEAD, Health.RETIRED):
+            entry = ledger.note(slot, Event.APPLIED)
             applicant.holds_slot = entry.health is Health.RESTARTING
             if not applicant.holds_slot:
                 count = f"max_replacements ({entry.replacements})"

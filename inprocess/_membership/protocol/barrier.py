@@ -19,10 +19,10 @@ class Barrier:
     def extend(self, rank: int, progress: float) -> None:
         self._progress[rank] = max(progress, self._progress.get(rank, -math.inf))
 
-    def overdue(self, now: float, excused: Set[int]) -> list[int]:
+    def overdue(self, now: float, extended: Set[int]) -> list[int]:
         if now < self.due:
             return []
-        for rank in excused:
+        for rank in extended:
             self.extend(rank, now)
         limits = {
             rank: self._progress.get(rank, -math.inf) + self._timeout for rank in self.awaited

@@ -12,7 +12,7 @@ MOST_CULPRITS = 16
 Kind = Literal["exception", "hang", "loss", "planned"]
 
 
-class Inquiry:
+class FaultAnalysis:
     """The evidence on one attempt."""
 
     def __init__(self) -> None:

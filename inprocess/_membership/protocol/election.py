@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from inprocess import _text
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.member import Local
-from inprocess._membership.protocol.quorum import Electorate
-from inprocess._membership.protocol.rank_table import Seating
+from inprocess._membership.protocol.quorum import Quorum
+from inprocess._membership.protocol.rank_table import RankTable
 from inprocess._membership.protocol.timing import SKEW, Timing
 
 
-class Office:
-    """`view` is `None` at a job's first meeting, which needs every rank and so no quorum.
+class Election:
+    """`view` is `None` at a job's rendezvous, which needs every rank and so no quorum.
 
-    `meeting` is set while no rank can be training: there, a missing rank is awaited for
+    `rendezvous` is set while no rank can be training: there, a missing rank is awaited for
     `barrier_timeout`, and elsewhere until its lease has run out.
     """
 
@@ -25,27 +25,27 @@ class Office:
         timing: Timing,
         post: m.Post,
         *,
-        meeting: bool,
+        rendezvous: bool,
         resigned_before: bool,
     ) -> None:
         self.me, self.timing = local.me, timing
         self.opening = view is None
         self.view = view or m.View(())
-        """As it was when this process stood for office."""
-        self.seating = Seating.of(self.view)
+        """As it was when this process stood for election."""
+        self.table = RankTable.of(self.view)
         if view is None:
-            self.seating.order = list(range(int(local.terms["WORLD_SIZE"])))
-        voters = set(self.seating.order) - self.seating.lost.keys()
-        self.electorate = Electorate(voters, self.view.fresh, post)
+            self.table.order = list(range(int(local.terms["WORLD_SIZE"])))
+        voters = set(self.table.order) - self.table.lost.keys()
+        self.quorum = Quorum(voters, self.view.fresh, post)
         self.leading = self.resigned = False
         self.verdict: m.Release | m.End | None = None
         self.dismissed: dict[int, float] = {}
-        self.buried = list(self.seating.lost.items())
+        self.deaths = list(self.table.lost.items())
         """Deaths that the coordinator has yet to act on."""
         self._terms, self.post = local.terms, post
-        self.meeting, self._resigned_before = meeting, resigned_before
+        self.rendezvous, self._resigned_before = rendezvous, resigned_before
         self._callers: set[int] = set()
-        self._epitaphs: dict[int, m.Loss] = {}
+        self._departures: dict[int, m.Loss] = {}
         self._untold: set[int] = set()
         self._doubts: dict[int, float] = {}
         """Until when each missing rank may believe that it leads."""
@@ -58,19 +58,19 @@ class Office:
     @property
     def settled(self) -> bool:
         """Nobody is unaccounted for or on the way out."""
-        return self.electorate.complete and not self.dismissed
+        return self.quorum.complete and not self.dismissed
 
     @property
     def lingering(self) -> bool:
         """The verdict is out, but some have not shown that they heard it."""
-        return bool(self.verdict and (self.electorate.links or self._untold))
+        return bool(self.verdict and (self.quorum.links or self._untold))
 
     def opened(self, link: int) -> None:
         self._callers.add(link)
         self.post.send(link, m.Offer(self.leading, self._resigned_before))
 
     def knows(self, rank: int) -> bool:
-        return rank in self.seating.peers
+        return rank in self.table.peers
 
     def take_caller(self, link: int) -> bool:
         """Only a link's first message says what it is for."""
@@ -81,11 +81,11 @@ class Office:
     def expect(self, ranks: Iterable[int]) -> None:
         self._untold.update(ranks)
 
-    def see_out(self, link: int, rank: int) -> None:
+    def send_verdict(self, link: int, rank: int) -> None:
         """Tells the verdict to one that holds no link as a voter."""
         assert self.verdict is not None
         self._untold.discard(rank)
-        self.electorate.admit(-abs(link), link)  # Under no rank: two may claim the same.
+        self.quorum.admit(-abs(link), link)  # Under no rank: two may claim the same.
         self.post.send(link, self.verdict)
 
     def vet(self, link: int, join: m.Join) -> bool:
@@ -105,147 +105,147 @@ class Office:
                 self.post.send(link, m.Out("evicted", f"was turned away: {problem}"))
                 return False
             self.end("error", problem, now)
-        if self.verdict and (problem or rank in self.electorate.voters):
-            self.see_out(link, rank)
+        if self.verdict and (problem or rank in self.quorum.voters):
+            self.send_verdict(link, rank)
             return False
-        if rank not in self.electorate.voters or rank in self.dismissed:
+        if rank not in self.quorum.voters or rank in self.dismissed:
             self.post.send(link, m.Out("evicted", "was left out of the job while it was away"))
             return False
-        self.seating.peers[rank] = join.peer
-        self.electorate.admit(rank, link)
+        self.table.peers[rank] = join.peer
+        self.quorum.admit(rank, link)
         self._weigh_doubts(rank, join.doubts, now)
-        self.bury_all(join.gone)
+        self.mark_all_dead(join.gone)
         if self.leading:
             self.post.send(link, m.Welcome())
-        return rank in self.electorate.links
+        return rank in self.quorum.links
 
     def lost(self, link: int, how: m.Break, now: float) -> int | None:
         """Returns the rank that was present on `link`, if that still matters."""
         self._callers.discard(link)
-        if (rank := self.electorate.ranks.get(link)) is None:
+        if (rank := self.quorum.ranks.get(link)) is None:
             return None
-        self.electorate.disconnect(rank)
+        self.quorum.disconnect(rank)
         if self.verdict:
             return None
         if how == "closed":
-            self._bury(rank, m.Loss("died"))
+            self._mark_dead(rank, m.Loss("died"))
         else:
             unaware = SKEW if how == "silent" else self.timing.notice
-            self.electorate.allow_until(now + unaware + self.timing.fence)
+            self.quorum.allow_until(now + unaware + self.timing.fence)
         return rank
 
     def leaving(self, rank: int, leave: m.Leave) -> None:
-        self._epitaphs.setdefault(rank, leave.loss)
+        self._departures.setdefault(rank, leave.loss)
         if rank == self.me.rank and self.leading:
-            self.electorate.broadcast(m.Leave(leave.loss))
+            self.quorum.broadcast(m.Leave(leave.loss))
 
     def dismiss(self, rank: int, out: m.Out, now: float) -> None:
         """If its link holds for `notice`, the word has reached its kernel and waits to be read."""
         if rank not in self.dismissed:
-            local = self.seating.peers[rank].machine == self.me.machine
+            local = self.table.peers[rank].machine == self.me.machine
             self.dismissed[rank] = now + (SKEW if local else self.timing.notice) + self.timing.grace
             self.leaving(rank, m.Leave(m.Loss(out.text, primary=out.kind == "evicted")))
-            self.electorate.send(rank, out)
+            self.quorum.send(rank, out)
 
-    def bury_all(self, losses: Mapping[int, m.Loss]) -> None:
+    def mark_all_dead(self, losses: Mapping[int, m.Loss]) -> None:
         for rank, loss in losses.items():
-            self._bury(rank, loss)
+            self._mark_dead(rank, loss)
 
     def count(self, now: float) -> None:
         if self.verdict or self.resigned:
             return
-        quorum = self.electorate.has_quorum() or self.opening
-        quorum = quorum and self.me.rank in self.electorate.links
-        if self.leading and not quorum:
+        elected = self.quorum.is_reached() or self.opening
+        elected = elected and self.me.rank in self.quorum.links
+        if self.leading and not elected:
             self.resigned = True
-        elif quorum and not self.leading:
+        elif elected and not self.leading:
             self._lead(now)
 
     def end(self, kind: m.EndKind, text: str, now: float, signature: str = "") -> None:
         if kind == "error" and self.opening and not self.verdict:
-            self._untold = self.electorate.voters - self.seating.peers.keys()
-        self.conclude(m.End(kind, text, self.seating.lost, signature), now)
+            self._untold = self.quorum.voters - self.table.peers.keys()
+        self.conclude(m.End(kind, text, self.table.lost, signature), now)
 
     def conclude(self, verdict: m.Release | m.End, now: float) -> None:
         if not self.verdict:
             self.verdict, self._linger_until = verdict, now + self.timing.search
-            self.electorate.broadcast(verdict)
+            self.quorum.broadcast(verdict)
 
     def due(self) -> float:
         if not self.acting:
             return self._linger_until if self.lingering else math.inf
-        fenced_at = math.inf if self.electorate.complete else self._fenced_at()
+        fenced_at = math.inf if self.quorum.complete else self._fenced_at()
         return min([fenced_at, *self.dismissed.values()])
 
     def tick(self, now: float) -> None:
         if now >= self._linger_until:
             self._untold.clear()
-            for rank in list(self.electorate.links):
-                self.electorate.disconnect(rank)
+            for rank in list(self.quorum.links):
+                self.quorum.disconnect(rank)
         if not self.acting:
             return
         for rank in [rank for rank, at in self.dismissed.items() if at <= now]:
             self.dismissed[rank] = math.inf
-            if rank in self.electorate.links and rank != self.me.rank:
-                self._bury(rank, m.Loss("was left out"))
-        if not self.electorate.complete and now >= self._fenced_at():
+            if rank in self.quorum.links and rank != self.me.rank:
+                self._mark_dead(rank, m.Loss("was left out"))
+        if not self.quorum.complete and now >= self._fenced_at():
             self._give_up_on_missing(now)
 
     def _lead(self, now: float) -> None:
         self.leading = True
-        if self.meeting:
-            self.electorate.allow_until(now + self.timing.barrier)
+        if self.rendezvous:
+            self.quorum.allow_until(now + self.timing.barrier)
         else:
-            self.electorate.allow_until(now + self.timing.notice + self.timing.fence)
-        self.electorate.broadcast(m.Welcome())
+            self.quorum.allow_until(now + self.timing.notice + self.timing.fence)
+        self.quorum.broadcast(m.Welcome())
         for link in sorted(self._callers):
             self.post.send(link, m.Offer(True, self._resigned_before))
 
     def _weigh_doubts(self, rank: int, doubts: Mapping[int, float], now: float) -> None:
         if rank in self._doubts:  # It has voted here, so it leads no more.
             self._doubts[rank] = min(self._doubts[rank], now)
-        if self.leading or self.meeting:
+        if self.leading or self.rendezvous:
             return
         for rival, seconds in doubts.items():
-            if rival not in self.electorate.links:
+            if rival not in self.quorum.links:
                 self._doubts[rival] = max(self._doubts.get(rival, now), now + seconds)
 
     def _fenced_at(self) -> float:
         """The missing may hold a lease from a rival that has yet to lose its own quorum."""
         rival = max(self._doubts.values(), default=-math.inf)
-        return max(self.electorate.fenced_at, rival + self.timing.notice + self.timing.fence)
+        return max(self.quorum.fenced_at, rival + self.timing.notice + self.timing.fence)
 
-    def close_meeting(self) -> None:
-        """The meeting is over, so its long patience no longer applies."""
-        if self.meeting:
-            self.meeting = self.opening = False
-            self.electorate.fenced_at = -math.inf
+    def close_rendezvous(self) -> None:
+        """The rendezvous is over, so its long patience no longer applies."""
+        if self.rendezvous:
+            self.rendezvous = self.opening = False
+            self.quorum.fenced_at = -math.inf
 
     def _give_up_on_missing(self, now: float) -> None:
-        missing = self.electorate.missing
-        if self.meeting:
+        missing = self.quorum.missing
+        if self.rendezvous:
             # One that is alive would later find the others gone, and run the function alone.
-            peers = self.seating.peers
-            seen = {peers[rank].machine for rank in self.electorate.links}
+            peers = self.table.peers
+            seen = {peers[rank].machine for rank in self.quorum.links}
             if late := [rank for rank in missing if self.opening or peers[rank].machine in seen]:
                 limit = f"barrier_timeout ({self.timing.barrier:g} s)"
                 self.end("timeout", f"{m.named(late)} did not show up within {limit}", now)
                 return
         for rank in missing:
-            self._bury(rank, m.Loss("fell silent"))
+            self._mark_dead(rank, m.Loss("fell silent"))
 
-    def _bury(self, rank: int, loss: m.Loss) -> None:
-        if rank in self.electorate.voters and rank in self.seating.peers:
-            self.seating.lost[rank] = loss = self._epitaphs.get(rank, loss)
-            self.electorate.bury(rank)
+    def _mark_dead(self, rank: int, loss: m.Loss) -> None:
+        if rank in self.quorum.voters and rank in self.table.peers:
+            self.table.lost[rank] = loss = self._departures.get(rank, loss)
+            self.quorum.mark_dead(rank)
             self.dismissed.pop(rank, None)
-            self.buried.append((rank, loss))
+            self.deaths.append((rank, loss))
 
     def _clash(self, join: m.Join) -> str | None:
         for name, mine in self._terms.items():
             if (theirs := join.terms.get(name)) != mine:
                 return _text.one_line(f"{join.peer} has {name}={theirs}, but {self.me} has {mine}")
-        known = self.seating.peers.get(join.peer.rank, join.peer)
+        known = self.table.peers.get(join.peer.rank, join.peer)
         if (known.machine, known.pid) != (join.peer.machine, join.peer.pid):
             return f"two processes have RANK={m.slot(known.rank)}: {known} and {join.peer}"
         return None

@@ -3,29 +3,29 @@
 from collections import Counter
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.quorum import Electorate
+from inprocess._membership.protocol.quorum import Quorum
 
 
-class Holds:
-    def __init__(self, electorate: Electorate, me: int) -> None:
-        self.excused: dict[int, float] = {}
-        self._electorate, self._me = electorate, me
+class Extensions:
+    def __init__(self, quorum: Quorum, me: int) -> None:
+        self.extended: dict[int, float] = {}
+        self._quorum, self._me = quorum, me
         self._strengths: Counter[float] = Counter()
-        self._announced = m.Hold()
+        self._announced = m.Extension()
 
     def set(self, rank: int, strength: float) -> None:
-        if rank in self.excused:
-            self._strengths -= Counter([self.excused.pop(rank)])
+        if rank in self.extended:
+            self._strengths -= Counter([self.extended.pop(rank)])
         if strength > 0:
-            self.excused[rank] = strength
+            self.extended[rank] = strength
             self._strengths[strength] += 1
 
     def announce(self) -> None:
-        hold = m.Hold(max(self._strengths, default=0.0), self._me in self.excused)
-        if hold != self._announced:
-            self._announced = hold
-            self._electorate.broadcast(hold)
+        extension = m.Extension(max(self._strengths, default=0.0), self._me in self.extended)
+        if extension != self._announced:
+            self._announced = extension
+            self._quorum.broadcast(extension)
 
     def tell(self, newcomer: int) -> None:
         if self._announced.strength:
-            self._electorate.send(newcomer, self._announced)
+            self._quorum.send(newcomer, self._announced)

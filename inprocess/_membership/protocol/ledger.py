@@ -3,22 +3,22 @@
 from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.election import Office
+from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Entry, Event, Health, Thresholds, after
 
 
-class Register:
-    def __init__(self, office: Office, limits: Thresholds) -> None:
-        view = office.view
+class Ledger:
+    def __init__(self, election: Election, limits: Thresholds) -> None:
+        view = election.view
         self.entries = dict(view.ledger)
         """By launch rank. One that has never had anything to report is not listed."""
-        self.drained, self.kept = set(view.drained), set(() if office.meeting else view.kept)
+        self.drained, self.kept = set(view.drained), set(() if election.rendezvous else view.kept)
         """The hosts that must stay out, and the vacant ranks whose launchers await the verdict."""
         self.leaving = dict(view.leaving)
         """Live processes that the next roster omits, and why."""
-        self._office, self._seating, self._limits = office, office.seating, limits
+        self._election, self._table, self._limits = election, election.table, limits
         self._failed: dict[tuple[m.Scope, str], str] = {}
-        self._replacements = {slot: r for slot, r in self._seating.holders().items() if r != slot}
+        self._replacements = {slot: r for slot, r in self._table.holders().items() if r != slot}
         for slot, entry in view.ledger.items():
             if entry.health is Health.RESTARTING:  # The applicant will apply here anew.
                 self.note(slot, Event.LOST)
@@ -35,19 +35,19 @@ class Register:
         self.entries[slot] = after(self[slot], event, self._limits, finding)
         return self.entries[slot]
 
-    def buried(self, rank: int, loss: m.Loss) -> None:
+    def died(self, rank: int, loss: m.Loss) -> None:
         """A successor hears of old deaths again, also of those that were made good since."""
         self.leaving.pop(rank, None)
         if self._replacements.get(slot := m.slot(rank), rank) != rank:
             return
         if not self[slot].health.absent:
             self.note(slot, Event.LOST, loss.text)
-            self.kept.update([slot] if self._seating.peers[rank].kept else [])
+            self.kept.update([slot] if self._table.peers[rank].kept else [])
 
     def admitted(self, peer: m.Peer) -> None:
         self.note(m.slot(peer.rank), Event.ADMITTED)
-        self._seating.peers[peer.rank] = peer
-        self._seating.order.append(peer.rank)
+        self._table.peers[peer.rank] = peer
+        self._table.order.append(peer.rank)
         self._replacements[m.slot(peer.rank)] = peer.rank
         self.kept.discard(m.slot(peer.rank))
 
@@ -61,7 +61,7 @@ class Register:
 
     def checked(self, rank: int, checked: m.Checked) -> None:
         """Each rank counts its own probes, so that no result is lost with a coordinator."""
-        peers, slot, theirs = self._seating.peers, m.slot(rank), checked.entry
+        peers, slot, theirs = self._table.peers, m.slot(rank), checked.entry
         if theirs.health is Health.DEAD:
             self.leaving.setdefault(rank, f"failed a health check: {theirs.finding}")
         elif not (mine := self[slot]).health.absent:
@@ -70,11 +70,11 @@ class Register:
         if (scope := checked.scope) != "rank":
             text = f"is out with its {scope}, which failed a health check: {theirs.finding}"
             self._failed[scope, getattr(peers[rank], scope)] = text
-            for other in peers.keys() & self._office.electorate.voters:
+            for other in peers.keys() & self._election.quorum.voters:
                 self.joined(peers[other])
 
     def joined(self, peer: m.Peer) -> None:
-        """It may come to a meeting after its host or task has failed."""
+        """It may come to a rendezvous after its host or task has failed."""
         for (scope, name), text in self._failed.items():
             if getattr(peer, scope) == name:
                 self.leaving.setdefault(peer.rank, text)

@@ -1,4 +1,4 @@
-"""One rank's side of the protocol: its lease, its seat, and what it would tell a successor."""
+"""One rank's side of the protocol: its lease, its placement, and what it would tell a successor."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import attrs
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.safe_points import Tally
+from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.search import Search
 from inprocess._membership.protocol.timing import PAUSE, SKEW, Timing
 
@@ -46,7 +46,7 @@ class Member:
         self.start: m.Start | None = None
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
-        self.hold, self.tally = m.Hold(), Tally()
+        self.extension, self.counter = m.Extension(), SafePointCounter()
         self.notices: list[str] = []
         self.applying = self._latecomer = contacts.running
         self.fence_at = math.inf
@@ -58,19 +58,19 @@ class Member:
         self._started = -1
         self._finished = self._may_leave = False
         self._doubts: dict[int, float] = {}
-        self._farewell: m.Loss | None = None
-        self._standing: dict[type, m.Message] = {}  # Said again to each new coordinator.
+        self._departure: m.Loss | None = None
+        self._repeated: dict[type, m.Message] = {}  # Said again to each new coordinator.
         self._contact = self._heard = self._searched = self._roll_call = now
         self._look(now, now + timing.barrier)
 
     @property
-    def meeting(self) -> bool:
+    def rendezvous(self) -> bool:
         """No attempt of this call has been planned, so nobody can be training."""
         return self.plan is None and not self._latecomer
 
     def say(self, message: m.Message) -> None:
-        if isinstance(message, m.Arrive | m.Excuse | m.Checked | m.Preempt | m.Leave | m.Quit):
-            self._standing[type(message)] = message
+        if isinstance(message, m.Arrive | m.Extend | m.Checked | m.Preempt | m.Leave | m.Quit):
+            self._repeated[type(message)] = message
         if isinstance(message, m.Arrive):
             self.start = None
         if self.link is not None:
@@ -97,7 +97,7 @@ class Member:
             return
         if self.search and link in self.search.links:
             if how == "closed" and link in self.search.offers:
-                self._bury(self.search.links[link])
+                self._mark_dead(self.search.links[link])
             elif link == self.link:
                 self._doubt(self.search.links[link], how, now)
             self.search.failed(link, now)
@@ -139,8 +139,8 @@ class Member:
                 self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
                 for kind in (m.Checked, m.Preempt) if self.applying else ():
-                    if kind in self._standing:  # The lobby had no use for it.
-                        self.say(self._standing[kind])
+                    if kind in self._repeated:  # Admission had no use for it.
+                        self.say(self._repeated[kind])
                 self.applying = False
             case m.Update(line, mates, view):
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
@@ -150,22 +150,22 @@ class Member:
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
-                self.tally = Tally()
-                self._standing.pop(m.Arrive, None)
+                self.counter = SafePointCounter()
+                self._repeated.pop(m.Arrive, None)
             case m.Stop():
                 self.stop = message
             case m.Beat(asks):
                 self._heard = now
                 if asks and self.start:
                     self.say(m.Alive(min(self._local.idle(), m.LONGEST_IDLE), self._local.step()))
-            case m.Hold():
-                self.hold, self._heard = message, now
+            case m.Extension():
+                self.extension, self._heard = message, now
             case m.Poll(action=action):
-                self.say(self.tally.poll(message))
+                self.say(self.counter.poll(message))
                 if action == "stop":  # It must outlive the rank that got the signal.
-                    self._standing[m.Preempt] = m.Preempt()
+                    self._repeated[m.Preempt] = m.Preempt()
             case m.Target():
-                self.tally.aim(message)
+                self.counter.aim(message)
             case m.Roll():
                 self.say(message)
             case m.Notice(text):
@@ -174,14 +174,14 @@ class Member:
                 self._finished, self._may_leave = True, self._may_leave or known
                 self.say(m.Finished(known))
             case m.Leave(loss):
-                self._farewell = loss
+                self._departure = loss
 
     def _conclude(self, verdict: m.Verdict, now: float) -> None:
         self.verdict = verdict
         if not isinstance(verdict, m.Release):
             self.stop = self.stop or m.Stop(loss=False)
         if isinstance(verdict, m.Out):  # The link stays: closing it says that the function ended.
-            if verdict.kind != "discarded" and not self.meeting and not self.applying:
+            if verdict.kind != "discarded" and not self.rendezvous and not self.applying:
                 self.fence_at = min(self.fence_at, now + self._timing.grace)
         else:
             self.contacts.gone.update(verdict.gone)
@@ -194,15 +194,15 @@ class Member:
 
     def _lose_leader(self, leader: m.Peer, how: m.Break, now: float, awake: float) -> None:
         if how == "closed":
-            self._bury(leader)
+            self._mark_dead(leader)
         else:
             self._doubt(leader, how, now)
-        self.link = self.leader = self._farewell = None
-        self.stop, self.hold = m.Stop(loss=True), m.Hold()
+        self.link = self.leader = self._departure = None
+        self.stop, self.extension = m.Stop(loss=True), m.Extension()
         deadline = (
             awake if leader.rank == self._local.me.rank else self._contact
         ) + self._timing.lease
-        if not self.meeting:
+        if not self.rendezvous:
             self.fence_at = deadline + self._timing.grace
         else:
             deadline = now + (self._timing.barrier if self.contacts.mates else self._timing.search)
@@ -230,16 +230,16 @@ class Member:
             m.Join(me, terms, self._started, planned, self._finished, doubts, gone, self.applying)
         )
         # The arrival goes last, since the last of those settles the roster.
-        for message in sorted(self._standing.values(), key=lambda said: isinstance(said, m.Arrive)):
+        for message in sorted(self._repeated.values(), key=lambda said: isinstance(said, m.Arrive)):
             self.say(message)
 
     def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:
         unaware = SKEW if how == "silent" else self._timing.notice
         self._doubts[peer.rank] = now + unaware
 
-    def _bury(self, peer: m.Peer) -> None:
-        farewell = self._farewell if peer == self.leader else None
-        self.contacts.gone.setdefault(peer.rank, farewell or m.Loss("died"))
+    def _mark_dead(self, peer: m.Peer) -> None:
+        departure = self._departure if peer == self.leader else None
+        self.contacts.gone.setdefault(peer.rank, departure or m.Loss("died"))
         if self.search:
             self.search.strike(peer.rank)
 
@@ -249,13 +249,13 @@ class Member:
         mates = [peer for peer in self.contacts.mates if peer.rank not in gone]
         if dead := [peer for peer in mates if self._local.is_dead(peer)]:
             for peer in dead:
-                self._bury(peer)
+                self._mark_dead(peer)
             self.say(m.Gone({peer.rank: gone[peer.rank] for peer in dead}))
         self._roll_call = now + min(max(0.005, (now - self._searched) / 4), 1.0)
 
     def _patience(self) -> float:
         """The kernel answers for a coordinator that is stopped, so it must also be heard from."""
-        if self.hold.coordinator or not self.leader or self.leader.rank == self._local.me.rank:
+        if self.extension.coordinator or not self.leader or self.leader.rank == self._local.me.rank:
             return math.inf
         return self._heard + self._timing.barrier
 
@@ -274,7 +274,7 @@ class Member:
             detail = f"no answer from {m.named(silent)}"
         else:
             detail = "too few ranks answered"
-        when = "within barrier_timeout" if self.meeting or self.applying else "in time"
+        when = "within barrier_timeout" if self.rendezvous or self.applying else "in time"
         unconfirmed = ", after all ranks had returned" if self._finished else ""
         return m.Out(
             "isolated", f"found no coordinator with a quorum {when}{unconfirmed}: {detail}"

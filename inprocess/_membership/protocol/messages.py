@@ -10,7 +10,7 @@ and keeps its order, so no message from an earlier term or attempt can overtake 
 from collections.abc import Iterable
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from inprocess import _text
 from inprocess._launch.variables import MOST_RANKS
@@ -74,7 +74,7 @@ class Loss(Record, frozen=True):
 
 class Score(Record, frozen=True):
     best: int | None = None
-    barren: int = 0
+    without_progress: int = field(default=0, name="barren")
     """Attempts in a row that gained too little."""
     planned: int = 0
     """Restarts that were no fault's doing."""
@@ -193,7 +193,7 @@ class Alive(Message, frozen=True):
     step: int | None = None
 
 
-class Excuse(Message, frozen=True):
+class Extend(Message, frozen=True, tag="Excuse"):
     """The sender is excused, or within a limit of its own this long. Zero withdraws that."""
 
     strength: float
@@ -344,7 +344,7 @@ class Beat(Message, frozen=True):
     asks: bool
 
 
-class Hold(Message, frozen=True):
+class Extension(Message, frozen=True, tag="Hold"):
     """The strongest cover that any rank gives, and whether the coordinator's own gives one."""
 
     strength: float = 0.0
@@ -376,13 +376,13 @@ class Out(Message, frozen=True):
     """A replacement would be turned away."""
 
 
-Visit = Watch | Drain | Ask
+AdminRequest = Watch | Drain | Ask
 Verdict = Release | End | Out
 _OfAttempt = (
-    Arrive | Ready | Fault | Returned | Finished | Alive | Excuse | Preempt | Count | Parked
+    Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
-Up = Join | _OfAttempt | Checked | Roll | Gone | Leave | Quit | Visit
-_OnAttempt = Plan | Start | Stop | Hold | Poll | Target | Finish
+Up = Join | _OfAttempt | Checked | Roll | Gone | Leave | Quit | AdminRequest
+_OnAttempt = Plan | Start | Stop | Extension | Poll | Target | Finish
 Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
 
 

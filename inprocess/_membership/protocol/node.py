@@ -9,7 +9,7 @@ import attrs
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.coordinator import Coordinator
-from inprocess._membership.protocol.election import Office
+from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.member import Contacts, Local, Member
 from inprocess._membership.protocol.rules import Rules
 from inprocess._membership.protocol.timing import Timing
@@ -46,13 +46,13 @@ class Node:
         self._queue: collections.deque[_LocalEvent] = collections.deque()
         self._local_links = itertools.count(-1, -2)
         self._resigned = False
-        self._hosts_first_meeting = contacts.view is None and contacts.line == (local.me,)
+        self._hosts_rendezvous = contacts.view is None and contacts.line == (local.me,)
         self.member = Member(local, contacts, timing, self, now)
         self._settle(now)
 
     @property
     def lingering(self) -> bool:
-        return self.coordinator is not None and self.coordinator.office.lingering
+        return self.coordinator is not None and self.coordinator.election.lingering
 
     def say(self, message: m.Message, now: float) -> None:
         self.member.say(message)
@@ -103,7 +103,7 @@ class Node:
     def _open(self, link: int) -> None:
         self._callers[link] = None
         if self.coordinator:
-            self.coordinator.office.opened(link)
+            self.coordinator.election.opened(link)
 
     def _receive(self, link: int, message: m.Message, now: float) -> None:
         if link not in self._callers:
@@ -120,7 +120,7 @@ class Node:
             self.coordinator.lost(link, how, now)
 
     def _settle(self, now: float) -> None:
-        self._staff(now)
+        self._update_role(now)
         while self._queue:
             event = self._queue.popleft()
             if event.what is None:
@@ -129,27 +129,27 @@ class Node:
                 self._lose(event.link, event.what, now)
             else:
                 self._receive(event.link, event.what, now)
-            self._staff(now)
+            self._update_role(now)
 
-    def _staff(self, now: float) -> None:
+    def _update_role(self, now: float) -> None:
         """A successor stands while it searches, and stays only if its own member follows it."""
         member, view = self.member, self.member.contacts.view
         if self.coordinator:
-            office = self.coordinator.office
-            if office.resigned or (member.leader and member.leader.rank != office.me.rank):
-                self._resigned |= office.resigned
+            election = self.coordinator.election
+            if election.resigned or (member.leader and member.leader.rank != election.me.rank):
+                self._resigned |= election.resigned
                 self.coordinator = None
                 for link in list(self._callers):
                     self.drop(link)
-        elif member.search and (view or self._hosts_first_meeting):
-            self._hosts_first_meeting = False
-            meeting, before = member.meeting, self._resigned
-            office = Office(
-                self._local, view, self._timing, self, meeting=meeting, resigned_before=before
+        elif member.search and (view or self._hosts_rendezvous):
+            self._hosts_rendezvous = False
+            rendezvous, before = member.rendezvous, self._resigned
+            election = Election(
+                self._local, view, self._timing, self, rendezvous=rendezvous, resigned_before=before
             )
-            self.coordinator = Coordinator(office, self._rules, now)
+            self.coordinator = Coordinator(election, self._rules, now)
             for link in self._callers:
-                office.opened(link)
+                election.opened(link)
 
 
 def _other_end(link: int) -> int:

@@ -10,7 +10,7 @@ from inprocess._membership.protocol.rules import Rules
 SAME_EXCEPTION_LIMIT = 3
 
 
-class Progress:
+class ProgressTracker:
     def __init__(self, rules: Rules, score: m.Score) -> None:
         self.score = self.next_score = score
         self._rules = rules
@@ -24,12 +24,13 @@ class Progress:
         before = next((report.score for report in reports.values()), self.score)
         score = _score(before, reports, lost or planned, rules)
         self.next_score = score = replace(score, planned=before.planned + planned)
-        streaks = {} if score.best != before.best and not score.barren else self._streaks
+        streaks = {} if score.best != before.best and not score.without_progress else self._streaks
         self._next_streaks = {key: streaks.get(key, 0) + 1 for key in _signatures(cause, reports)}
-        if 0 < rules.most_barren <= score.barren:
-            text = f"{score.barren} attempts in a row made no progress past step {score.best}"
+        if 0 < rules.most_without_progress <= score.without_progress:
+            count = score.without_progress
+            text = f"{count} attempts in a row made no progress past step {score.best}"
             return m.End("stop", f"{text}; in the last, {cause.text}")
-        tracked = rules.most_barren and any(r.step is not None for r in reports.values())
+        tracked = rules.most_without_progress and any(r.step is not None for r in reports.values())
         bugs = [key for key, count in self._next_streaks.items() if count >= SAME_EXCEPTION_LIMIT]
         if bugs and rules.end_on_same_exception and not tracked:
             text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
@@ -41,7 +42,7 @@ class Progress:
 
 
 def _score(
-    before: m.Score, reports: Mapping[int, m.Report], excused: bool, rules: Rules
+    before: m.Score, reports: Mapping[int, m.Report], extended: bool, rules: Rules
 ) -> m.Score:
     """An `excused` attempt is not held against the job, nor one with no word of its progress."""
     step = max((r.step for r in reports.values() if r.step is not None), default=None)
@@ -51,7 +52,7 @@ def _score(
         return before
     best = base if step is None else max(base, step)
     gained = best - base >= rules.least_gain
-    return m.Score(best, 0 if gained else before.barren + (not excused))
+    return m.Score(best, 0 if gained else before.without_progress + (not extended))
 
 
 def _signatures(cause: m.Cause, reports: Mapping[int, m.Report]) -> list[str]:

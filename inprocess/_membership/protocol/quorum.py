@@ -9,7 +9,7 @@ from inprocess._membership.protocol import messages as m
 LINE_LENGTH = 16
 
 
-class Electorate:
+class Quorum:
     """Voters are all who are not known to be dead. Those with a link are present."""
 
     def __init__(self, voters: Iterable[int], fresh: Iterable[int], post: m.Post) -> None:
@@ -30,7 +30,7 @@ class Electorate:
     def missing(self) -> list[int]:
         return sorted(self.voters - self.links.keys())
 
-    def has_quorum(self) -> bool:
+    def is_reached(self) -> bool:
         if self.complete:
             return True
         if not self._carries(self.voters, len(self.links)):
@@ -57,7 +57,7 @@ class Electorate:
             del self.ranks[link]
             self._post.drop(link)
 
-    def bury(self, rank: int) -> None:
+    def mark_dead(self, rank: int) -> None:
         self.disconnect(rank)
         self.voters.discard(rank)
         self.fresh.discard(rank)
@@ -74,33 +74,33 @@ class Electorate:
             self._post.send(link, message)
 
 
-class Briefer:
+class ContactSender:
     """Keeps every rank's contacts current, at a cost in proportion to the number of ranks."""
 
-    def __init__(self, electorate: Electorate, me: m.Peer) -> None:
-        self._electorate, self._me = electorate, me
+    def __init__(self, quorum: Quorum, me: m.Peer) -> None:
+        self._quorum, self._me = quorum, me
         self.line: tuple[m.Peer, ...] = ()
-        self._briefed: set[int] = set()
+        self._informed: set[int] = set()
 
-    def brief(self, view: m.View, leaving: Iterable[int]) -> None:
-        staying = self._electorate.voters.difference(leaving)
+    def send_contacts(self, view: m.View, leaving: Iterable[int]) -> None:
+        staying = self._quorum.voters.difference(leaving)
         machines: dict[str, list[m.Peer]] = {}
         for peer in sorted(view.peers, key=lambda peer: peer.rank):
-            if peer.rank in self._electorate.voters:
+            if peer.rank in self._quorum.voters:
                 machines.setdefault(peer.machine, []).append(peer)
         hosts = [[peer for peer in peers if peer.rank in staying] for peers in machines.values()]
         line = _spread([peers for peers in hosts if peers])
         line += () if self._me in line else (self._me,)
         if line != self.line or view.fresh:  # A newcomer has mates, too.
-            self.line, self._briefed = line, set()
+            self.line, self._informed = line, set()
         successors = {peer.rank for peer in line}
         for peers in machines.values():
             for peer in peers:
-                link, successor = self._electorate.links.get(peer.rank), peer.rank in successors
-                if link is not None and (successor or link not in self._briefed):
-                    self._briefed.add(link)
+                link, successor = self._quorum.links.get(peer.rank), peer.rank in successors
+                if link is not None and (successor or link not in self._informed):
+                    self._informed.add(link)
                     update = m.Update(line, tuple(peers), view if successor else None)
-                    self._electorate.send(peer.rank, update)
+                    self._quorum.send(peer.rank, update)
 
 
 def _spread(hosts: list[list[m.Peer]]) -> tuple[m.Peer, ...]:

@@ -10,7 +10,7 @@ from inprocess.rank_assignment._roster import Roster
 
 
 @attrs.define
-class Seating:
+class RankTable:
     order: list[int]
     active: set[int]
     peers: dict[int, m.Peer]
@@ -20,20 +20,22 @@ class Seating:
     former_hosts: dict[int, str]
 
     @classmethod
-    def of(cls, view: m.View) -> "Seating":
+    def of(cls, view: m.View) -> "RankTable":
         order = [peer.rank for peer in view.peers]
         peers = {peer.rank: peer for peer in view.peers}
-        seats = view.last_ranks | {rank: seat for seat, rank in enumerate(order[: view.active])}
+        placements = view.last_ranks | {
+            rank: placement for placement, rank in enumerate(order[: view.active])
+        }
         active, former = set(order[: view.active]), dict(view.former_hosts)
-        return cls(order, active, peers, dict(view.keys), dict(view.lost), seats, former)
+        return cls(order, active, peers, dict(view.keys), dict(view.lost), placements, former)
 
     def view(self) -> m.View:
         keys = {rank: keys for rank, keys in self.keys.items() if any(keys)}
         peers = tuple(self.peers[rank] for rank in self.order)
         spares = self.order[len(self.active) :]
-        seats = {rank: self.last_ranks[rank] for rank in spares if rank in self.last_ranks}
+        placements = {rank: self.last_ranks[rank] for rank in spares if rank in self.last_ranks}
         return m.View(
-            peers, len(self.active), keys, dict(self.lost), seats, dict(self.former_hosts)
+            peers, len(self.active), keys, dict(self.lost), placements, dict(self.former_hosts)
         )
 
     def holders(self) -> dict[int, int]:
@@ -49,7 +51,9 @@ class Seating:
             holders,
             lost=map(m.slot, current & (self.lost.keys() | without)),
             previous=map(m.slot, self.order[: len(self.active)]),
-            last_ranks={m.slot(r): seat for r, seat in self.last_ranks.items() if r in current},
+            last_ranks={
+                m.slot(r): placement for r, placement in self.last_ranks.items() if r in current
+            },
             culprits=map(m.slot, culprits),
             hosts=self.former_hosts | hosts,
         )
@@ -66,7 +70,7 @@ class Seating:
     def adopt(self, roster: Roster) -> None:
         active = roster.active
         self.former_hosts |= {m.slot(rank): self.peers[rank].host for rank in self.lost}
-        self.last_ranks |= {rank: seat for seat, rank in enumerate(active)}
+        self.last_ranks |= {rank: placement for placement, rank in enumerate(active)}
         self.order = [*active, *(rank for rank in roster.healthy if rank in roster.spares)]
         self.active, self.lost = set(active), {}
 
@@ -78,6 +82,10 @@ class Seating:
     def promotions(self, ran: Set[int]) -> str:
         """The end of a restart's log line: ", spare 8 as rank 3"."""
         promoted = self.active - ran
-        seats = [(rank, seat) for seat, rank in enumerate(self.order) if rank in promoted]
-        shown = [f", spare {m.slot(rank)} as rank {seat}" for rank, seat in seats[:4]]
-        return "".join(shown) + (f" and {len(seats) - 4} more" if len(seats) > 4 else "")
+        placements = [
+            (rank, placement) for placement, rank in enumerate(self.order) if rank in promoted
+        ]
+        shown = [
+            f", spare {m.slot(rank)} as rank {placement}" for rank, placement in placements[:4]
+        ]
+        return "".join(shown) + (f" and {len(placements) - 4} more" if len(placements) > 4 else "")

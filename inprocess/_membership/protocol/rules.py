@@ -11,7 +11,7 @@ from inprocess.rank_assignment._roster import Roster
 class Rules:
     chain: Chain = Chain()
     end_on_same_exception: bool = True
-    most_barren: int = 0
+    most_without_progress: int = 0
     least_gain: int = 1
     steps_from_file: bool = False
     census: bool = False

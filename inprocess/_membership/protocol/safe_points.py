@@ -10,11 +10,11 @@ from collections.abc import Iterable
 import attrs
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.quorum import Electorate
+from inprocess._membership.protocol.quorum import Quorum
 
 
 @attrs.define
-class Tally:
+class SafePointCounter:
     """One rank's side, for one attempt. The function's thread shares it without a lock."""
 
     reached: int = 0
@@ -31,12 +31,12 @@ class Tally:
         self.halt_at = target.at if target.action else math.inf
 
 
-class Convener:
+class SafePointChooser:
     """The coordinator's side, for one attempt."""
 
-    def __init__(self, electorate: Electorate, active: Iterable[int]) -> None:
+    def __init__(self, quorum: Quorum, active: Iterable[int]) -> None:
         self.action: m.Action = ""
-        self._electorate, self._active = electorate, sorted(active)
+        self._quorum, self._active = quorum, sorted(active)
         self._serial = self._furthest = 0
         self._uncounted: set[int] = set()
         self._unparked: set[int] = set()
@@ -64,4 +64,4 @@ class Convener:
 
     def _tell(self, message: m.Message) -> None:
         for rank in self._active:
-            self._electorate.send(rank, message)
+            self._quorum.send(rank, message)

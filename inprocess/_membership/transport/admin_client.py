@@ -11,21 +11,23 @@ from msgspec.structs import replace
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.search import Search
 from inprocess._membership.protocol.timing import Timing
-from inprocess._membership.transport.job_address import Card
+from inprocess._membership.transport.job_address import JobAddress
 from inprocess._membership.transport.links import Links
 
 _TRIES = 3
 
 
-class Visitor:
+class AdminClient:
     """With no `patience` given, it looks for a coordinator for as long as a rank would."""
 
-    def __init__(self, card: Card, request: m.Visit | None, patience: float | None = None) -> None:
-        self.card = card
+    def __init__(
+        self, job_address: JobAddress, request: m.AdminRequest | None, patience: float | None = None
+    ) -> None:
+        self.job_address = job_address
         self.answered = self.lost = False
-        timing = Timing(card.heartbeat_timeout or math.inf, math.inf, math.inf, 0)
+        timing = Timing(job_address.heartbeat_timeout or math.inf, math.inf, math.inf, 0)
         self._request, self._patience = request, patience or timing.lease
-        self._links = Links(None, card.token, timing)
+        self._links = Links(None, job_address.token, timing)
         self._link: int | None = None
         self._look()
 
@@ -49,7 +51,7 @@ class Visitor:
         ]
         if self._link is None:
             self._search.tick(now := time.monotonic())
-            refused = all(self._failures[peer.rank] >= _TRIES for peer in self.card.line)
+            refused = all(self._failures[peer.rank] >= _TRIES for peer in self.job_address.line)
             self.lost = refused or now >= self._search.deadline
         return said
 
@@ -65,12 +67,12 @@ class Visitor:
     def _look(self) -> None:
         now, self._link = time.monotonic(), None
         self._failures: Counter[int] = Counter()
-        self._search = Search(self.card.line, self._links, now, now + self._patience)
+        self._search = Search(self.job_address.line, self._links, now, now + self._patience)
 
     def _hear(self, link: int, what: m.Message | m.Break | None) -> bool:
         if link == self._link:
             if isinstance(what, m.Update):
-                self.card = replace(self.card, line=what.line)
+                self.job_address = replace(self.job_address, line=what.line)
             elif isinstance(what, str):
                 self._look()
             return not isinstance(what, m.Update)
@@ -88,12 +90,12 @@ class Visitor:
         return False
 
 
-def is_running(card: Card, patience: float) -> bool:
+def is_running(job_address: JobAddress, patience: float) -> bool:
     """Ranks that take the call but say nothing may be about to find their coordinator lost."""
     deadline = time.monotonic() + patience
-    with Visitor(card, None) as visitor:
-        while not visitor.answered and not visitor.lost:
-            if time.monotonic() >= deadline and not visitor.connected:
+    with AdminClient(job_address, None) as client:
+        while not client.answered and not client.lost:
+            if time.monotonic() >= deadline and not client.connected:
                 break
-            visitor.listen(0.1)
-        return visitor.answered
+            client.listen(0.1)
+        return client.answered

@@ -22,7 +22,7 @@ _LARGEST = 1 << 16
 _PATIENCE = 2.0
 
 
-class Card(msgspec.Struct, frozen=True):
+class JobAddress(msgspec.Struct, frozen=True):
     job: str
     call: int
     """How many wrapped calls the job has been through."""
@@ -39,12 +39,12 @@ class Card(msgspec.Struct, frozen=True):
         files.replace(path, lambda new: new.write_bytes(msgspec.json.encode(self) + b"\n"))
 
 
-def read_card(path: Path) -> Card | None:
+def read_address(path: Path) -> JobAddress | None:
     """`None` if the file is missing or empty. Another file is refused, as it would be replaced."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST).strip()
-        card = msgspec.json.decode(data, type=Card) if data else None
+        job_address = msgspec.json.decode(data, type=JobAddress) if data else None
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -53,17 +53,19 @@ def read_card(path: Path) -> Card | None:
         raise ValueError(
             f"{path} is not a rendezvous file. Name one that does not exist."
         ) from None
-    if card and card.version > FORMAT_VERSION:
+    if job_address and job_address.version > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a later release of inprocess.")
-    return card
+    return job_address
 
 
-def of_local_ranks() -> Iterator[tuple[int, Card]]:
-    """The pid and the card of each process that this user may look into."""
+def of_local_ranks() -> Iterator[tuple[int, JobAddress]]:
+    """The pid and the job address of each process that this user may look into."""
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError, ValueError):
-            if os.readlink(link).startswith(f"/memfd:{_NAME}") and (card := read_card(Path(link))):
-                yield int(link.split("/")[2]), card
+            if os.readlink(link).startswith(f"/memfd:{_NAME}") and (
+                job_address := read_address(Path(link))
+            ):
+                yield int(link.split("/")[2]), job_address
 
 
 def _memory_file() -> int:
@@ -74,25 +76,28 @@ def _memory_file() -> int:
     return fd
 
 
-class Display:
-    """Shows a rank's card. The descriptor needs no directory, and is gone with the process."""
+class AddressPublisher:
+    """Shows a rank's job address.
+
+    The descriptor needs no directory, and is gone with the process.
+    """
 
     def __init__(self, shared: str | None) -> None:
         self.fd = _memory_file()
         self._shared = Path(shared).absolute() if shared else None
         self._size = 0
         self._writer: threading.Thread | None = None
-        self._newest: Card | None = None
+        self._newest: JobAddress | None = None
         self._warned = False
 
-    def show(self, card: Card, leading: bool) -> None:
+    def show(self, job_address: JobAddress, leading: bool) -> None:
         """Does not block: shared storage can."""
-        data = msgspec.json.encode(card).ljust(self._size)
+        data = msgspec.json.encode(job_address).ljust(self._size)
         self._size = os.pwrite(self.fd, data, 0)
         if leading and self._shared:
-            self._newest, earlier = card, self._writer
+            self._newest, earlier = job_address, self._writer
             self._writer = threading.Thread(
-                target=self._share, args=(card, earlier), name="inprocess-card", daemon=True
+                target=self._share, args=(job_address, earlier), name="inprocess-card", daemon=True
             )
             self._writer.start()
 
@@ -101,12 +106,12 @@ class Display:
         if self._writer:
             self._writer.join(_PATIENCE)
 
-    def _share(self, card: Card, earlier: threading.Thread | None) -> None:
+    def _share(self, job_address: JobAddress, earlier: threading.Thread | None) -> None:
         if earlier:
             earlier.join()
         try:
-            if card is self._newest and self._shared:
-                card.write(self._shared)
+            if job_address is self._newest and self._shared:
+                job_address.write(self._shared)
         except OSError as error:
             if not self._warned:
                 self._warned, text = True, _text.exception(error)

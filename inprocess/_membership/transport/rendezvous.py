@@ -21,7 +21,7 @@ from inprocess._launch.variables import MOST_RANKS, Launch
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.member import Contacts, Member
 from inprocess._membership.transport import admin_client
-from inprocess._membership.transport.job_address import Card, read_card
+from inprocess._membership.transport.job_address import JobAddress, read_address
 from inprocess._os import addresses
 from inprocess._os.threads import call_within
 from inprocess._reporting import status
@@ -33,7 +33,7 @@ _YEAR = 365 * 86400.0
 _PROBE_PATIENCE = 5.0
 
 
-class _Invitation(m.Record, frozen=True):
+class _JobInfo(m.Record, frozen=True):
     job: str
     coordinator: m.Peer
 
@@ -57,7 +57,7 @@ class TooLate(Exception):
     """This process is a replacement, and the job is past the call that it has reached."""
 
 
-class Meeting:
+class Rendezvous:
     """Yields a listening socket, the job's id and this rank's first contacts."""
 
     def __init__(
@@ -97,10 +97,10 @@ class Meeting:
 
     @property
     def job(self) -> str:
-        return self.card(()).token
+        return self.job_address(()).token
 
-    def card(self, line: tuple[m.Peer, ...]) -> Card:
-        return Card(self._job, self._calls, line, self._heartbeat)
+    def job_address(self, line: tuple[m.Peer, ...]) -> JobAddress:
+        return JobAddress(self._job, self._calls, line, self._heartbeat)
 
     def vacate(self, port: int) -> None:
         """The store stays up to turn a late twin away at once, unless the script wants its port."""
@@ -119,13 +119,13 @@ class Meeting:
             contacts = member.contacts if stayed else None
             _pasts[self._key] = _Past(self._job, self.me, contacts, self._calls)
 
-    def _find_running(self, config: FaultToleranceConfig) -> Card | None:
+    def _find_running(self, config: FaultToleranceConfig) -> JobAddress | None:
         """The job that this process is to join in place of a lost one, if any."""
         found = None
         if path := os.environ.get(status.REPLACES):
-            found = read_card(Path(path))
+            found = read_address(Path(path))
         elif config.rendezvous_file and self._launch.world_size > 1:
-            read = functools.partial(read_card, Path(config.rendezvous_file))
+            read = functools.partial(read_address, Path(config.rendezvous_file))
             found = call_within(read, self._patience, "Reading rendezvous_file")
             # An earlier job may have left it, unless this process has seen the job run.
             if (
@@ -144,7 +144,7 @@ class Meeting:
         self,
         config: FaultToleranceConfig,
         store_kwargs: Mapping[str, Any],
-        running: Card | None,
+        running: JobAddress | None,
     ) -> str:
         if running:  # `MASTER_ADDR` may name a host that is gone.
             return addresses.own_address(config.interface, running.line[0].address)
@@ -156,12 +156,12 @@ class Meeting:
     def _listen(
         self, address: str, config: FaultToleranceConfig, kwargs: Mapping[str, Any], prefer: int
     ) -> socket.socket:
-        """Never on the meeting's port, which rank 0 may not have taken yet."""
+        """Never on the rendezvous's port, which rank 0 may not have taken yet."""
         reserved = kwargs.get("port") or (self._launch.master or (None, None))[1]
         return addresses.listen(address, config.port_range, prefer, avoid=reserved)
 
-    def _first(self, factory: StoreFactory | None, kwargs: dict[str, Any]) -> _Invitation:
-        invitation = _Invitation(os.urandom(16).hex(), self.me)
+    def _first(self, factory: StoreFactory | None, kwargs: dict[str, Any]) -> _JobInfo:
+        invitation = _JobInfo(os.urandom(16).hex(), self.me)
         if self._launch.world_size == 1:
             return invitation
         from inprocess.store import TCPStore
@@ -174,7 +174,7 @@ class Meeting:
         # A store blocks for ever on a stopped server, and on a port that some other program holds.
         return call_within(talk, self._patience + 2, "The first meeting at rank 0's store")
 
-    def _exchange(self, make_store: Callable[[], Any], invitation: _Invitation) -> _Invitation:
+    def _exchange(self, make_store: Callable[[], Any], invitation: _JobInfo) -> _JobInfo:
         began, key = time.monotonic(), _invitation_key()
         store = make_store()
         if self._launch.rank == 0:
@@ -186,7 +186,7 @@ class Meeting:
                 limit = f"barrier_timeout ({self._patience:g} s)"
                 raise TimeoutError(f"rank 0 did not show up within {limit}.")
             time.sleep(min(0.002 + waited / 10, 0.5))
-        return msgspec.json.decode(store.get(key), type=_Invitation)
+        return msgspec.json.decode(store.get(key), type=_JobInfo)
 
 
 def _invitation_key() -> str:

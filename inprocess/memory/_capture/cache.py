@@ -12,9 +12,9 @@ from torch import Tensor
 
 from inprocess._torch import tensors
 from inprocess.exception import TimeoutError
-from inprocess.memory._capture.records import Generation, Note, Parcel
-from inprocess.memory._capture.snapshot import Frame, Pool
-from inprocess.memory._capture.window import Window
+from inprocess.memory._capture.records import Generation, LocalState, Metadata
+from inprocess.memory._capture.snapshot import Pool, Snapshot
+from inprocess.memory._capture.window import UpdateWindow
 
 if TYPE_CHECKING:
     from inprocess.memory._checkpoints.directory import Writing
@@ -23,56 +23,60 @@ if TYPE_CHECKING:
 _LONGEST_RELEASE = 60.0
 
 
-class Vault:
+class SnapshotCache:
     def __init__(self) -> None:
         self.committed: int | None = None
         """The last step that this process saw committed."""
-        self.witness = True
+        self.always_active = True
         """It has been active in every attempt, so the job has made no update without it."""
         self.updated = False
         self.recorder: Recorder | None = None
         self.writing: Writing | None = None
-        self.window, self.pool = Window(), Pool()
+        self.window, self.pool = UpdateWindow(), Pool()
         self.listeners: list[threading.Thread] = []
-        self._frames: dict[tuple[Generation, int], Frame] = {}
-        self._built: dict[str, tuple[weakref.ref[Any], Note]] = {}
+        self._snapshots: dict[tuple[Generation, int], Snapshot] = {}
+        self._built: dict[str, tuple[weakref.ref[Any], LocalState]] = {}
 
-    def as_built(self, given: Mapping[str, Any], note: Note) -> Note:
-        """`note`, but with each object that has outlived an attempt as it was when first seen."""
+    def as_built(self, given: Mapping[str, Any], local_state: LocalState) -> LocalState:
+        """`local state`, but with each object that has outlived an attempt as it was when first
+        seen.
+        """
         for name, thing in given.items():
             if name in self._built and self._built[name][0]() is thing:
-                note = {p: data for p, data in note.items() if p[0] != name} | self._built[name][1]
+                local_state = {
+                    p: data for p, data in local_state.items() if p[0] != name
+                } | self._built[name][1]
                 continue
             with contextlib.suppress(TypeError):  # It takes no weak reference.
-                own = {path: data for path, data in note.items() if path[0] == name}
+                own = {path: data for path, data in local_state.items() if path[0] == name}
                 self._built[name] = weakref.ref(thing), own
-        return note
+        return local_state
 
-    def frames(self) -> list[Frame]:
-        return list(self._frames.values())
+    def snapshots(self) -> list[Snapshot]:
+        return list(self._snapshots.values())
 
-    def get(self, generation: Generation, rank: int) -> Frame:
-        return self._frames[generation, rank]
+    def get(self, generation: Generation, rank: int) -> Snapshot:
+        return self._snapshots[generation, rank]
 
-    def put(self, frame: Frame) -> None:
-        self._frames[frame.parcel.generation, frame.parcel.rank] = frame
+    def put(self, snapshot: Snapshot) -> None:
+        self._snapshots[snapshot.metadata.generation, snapshot.metadata.rank] = snapshot
 
-    def add(self, frame: Frame) -> None:
-        self._frames.setdefault((frame.parcel.generation, frame.parcel.rank), frame)
+    def add(self, snapshot: Snapshot) -> None:
+        self._snapshots.setdefault((snapshot.metadata.generation, snapshot.metadata.rank), snapshot)
 
     def keep_only(self, wanted: Callable[[Generation], bool], reuse: bool = False) -> None:
         self.pool.clear()
-        for key in list(self._frames):
+        for key in list(self._snapshots):
             if not wanted(key[0]):
-                frame = self._frames.pop(key, None)
-                self.pool.give(frame if reuse else None)
+                snapshot = self._snapshots.pop(key, None)
+                self.pool.give(snapshot if reuse else None)
 
-    def prune(self, successor: Parcel, keep: Collection[int]) -> None:
-        """Drops that rank's frames of that attempt, but for the steps in `keep`."""
+    def prune(self, successor: Metadata, keep: Collection[int]) -> None:
+        """Drops that rank's snapshots of that attempt, but for the steps in `keep`."""
         owner = successor.generation.attempt, successor.rank
-        for generation, rank in list(self._frames):
+        for generation, rank in list(self._snapshots):
             if (generation.attempt, rank) == owner and generation.step not in keep:
-                self.pool.give(self._frames.pop((generation, rank), None))
+                self.pool.give(self._snapshots.pop((generation, rank), None))
 
     def kept_bytes(self) -> int:
         """How much of the GPU's memory it holds."""
@@ -80,8 +84,8 @@ class Vault:
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def begin(self, active: bool) -> None:
-        self.witness &= active
-        self.window = Window()
+        self.always_active &= active
+        self.window = UpdateWindow()
 
     def finish(self) -> None:
         """The function has returned."""
@@ -100,10 +104,10 @@ class Vault:
                 self.listeners[-1].join(0.001)
             else:
                 self.listeners.pop()
-        for frame in self.frames():
-            if not frame.is_intact():
-                frame.spoil()
-            frame.watched = []
+        for snapshot in self.snapshots():
+            if not snapshot.is_intact():
+                snapshot.invalidate()
+            snapshot.watched = []
         if recorder := self.recorder:
             self.recorder = None
             recorder.close()
@@ -111,10 +115,10 @@ class Vault:
     def isolate(self) -> None:
         """Copies the weights of a model that outlived its attempt: the next may write them."""
         ours = Counter(weight.untyped_storage().data_ptr() for weight in self._borrowed())
-        for frame in self.frames():
-            for path, weight in frame.weights.items() if frame.buffer is None else ():
+        for snapshot in self.snapshots():
+            for path, weight in snapshot.weights.items() if snapshot.buffer is None else ():
                 if tensors.storage_users(weight) > ours[weight.untyped_storage().data_ptr()]:
-                    frame.weights[path] = weight.to("cpu", copy=True)
+                    snapshot.weights[path] = weight.to("cpu", copy=True)
                     ours[weight.untyped_storage().data_ptr()] -= 1
 
     def close(self) -> None:
@@ -124,5 +128,5 @@ class Vault:
             self.writing.wait()
 
     def _borrowed(self) -> Iterator[Tensor]:
-        for frame in self.frames():
-            yield from frame.weights.values() if frame.buffer is None else ()
+        for snapshot in self.snapshots():
+            yield from snapshot.weights.values() if snapshot.buffer is None else ()

@@ -15,13 +15,13 @@ from inprocess.memory._capture.records import (
     Entry,
     Family,
     Generation,
-    Note,
-    Parcel,
+    LocalState,
+    Metadata,
     Path,
     Share,
     dotted,
 )
-from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._capture.snapshot import Snapshot
 
 GLOBAL_GENERATORS = "(random)"
 _BRANCHES = (dict, collections.OrderedDict)
@@ -58,7 +58,7 @@ class Objects:
                 _sort((name,), thing.state_dict(), large, found)
         return found
 
-    def capture(self, generation: Generation) -> Frame:
+    def capture(self, generation: Generation) -> Snapshot:
         """The weights are not copied, and are described anew only if they are other tensors."""
         weights, others = self.leaves()
         watched, parts = list(weights.values()), generation.parts
@@ -70,8 +70,8 @@ class Objects:
             self._listed = {path: self._entry(path, t, parts) for path, t in weights.items()}
             self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
             self._places = places
-        parcel = Parcel(generation, self._rank, encode(others), entries=self._listed)
-        return Frame(parcel, dict(self._blocks), None, watched, tensors.versions(watched))
+        metadata = Metadata(generation, self._rank, encode(others), entries=self._listed)
+        return Snapshot(metadata, dict(self._blocks), None, watched, tensors.versions(watched))
 
     def template(self, path: Path, fresh: Leaves) -> Tensor | None:
         """The tensor that tells how the weight at `path` is laid out now."""
@@ -82,12 +82,12 @@ class Objects:
             return next((p for index, p in enumerate(parameters) if index == path[2]), None)
         return None
 
-    def check(self, parcel: Parcel, fresh: Leaves) -> None:
+    def check(self, metadata: Metadata, fresh: Leaves) -> None:
         """Raises unless the objects are built as the remembered ones were."""
-        entries = parcel.entries or {}
+        entries = metadata.entries or {}
         old, new = (
             {path[: 2 if path[0] in self.modules else 1] for path in [*weights, *others]}
-            for weights, others in ((entries, parcel.note or {}), fresh)
+            for weights, others in ((entries, metadata.local_state or {}), fresh)
         )
         gone, added = (sorted(map(dotted, paths)) for paths in (old - new, new - old))
         if gone:
@@ -100,8 +100,8 @@ class Objects:
             if now != (then := f"{entry.dtype}{list(entry.shape)}"):
                 raise mismatch(f"{dotted(path)} is {now}, but is remembered as {then}")
 
-    def load(self, weights: dict[Path, Tensor], note: Note) -> None:
-        states = _nest({path: codec.decode(data) for path, data in note.items()} | weights)
+    def load(self, weights: dict[Path, Tensor], local_state: LocalState) -> None:
+        states = _nest({path: codec.decode(data) for path, data in local_state.items()} | weights)
         for name, thing in self._all.items():
             state = states[name]
             if name in self.modules:  # Its own dictionary carries the versions of its layers.
@@ -134,20 +134,20 @@ class Objects:
         return Entry(shape, dtype, share, dims)
 
 
-def encode(values: dict[Path, Any]) -> Note:
+def encode(values: dict[Path, Any]) -> LocalState:
     fetched = {  # All in one go, since each wait for the device costs more than a small copy.
         path: value.detach().to("cpu", non_blocking=True)
         for path, value in values.items()
         if type(value) is Tensor and value.is_cuda
     }
     nccl.synchronize()
-    note = {}
+    local_state = {}
     for path, value in (values | fetched).items():
         try:
-            note[path] = codec.encode(value, "cuda" if path in fetched else None)
+            local_state[path] = codec.encode(value, "cuda" if path in fetched else None)
         except TypeError as error:
             raise _refusal(path, error) from None
-    return note
+    return local_state
 
 
 def mismatch(problem: str) -> RestartAbort:

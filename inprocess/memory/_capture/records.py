@@ -1,9 +1,10 @@
 """How one rank's state at one step is described, between ranks and in checkpoints.
 
 It has two halves. The *weights* are parameters, optimizers' tensors and DTensors: large, and held
-alike by replicas. The *note* is all the rest: small, copied at each commit, and this rank's own.
+alike by replicas. The *local state* is all the rest: small, copied at each commit, and this rank's
+own.
 
-Checkpoints hold `Parcel`s, so a change to these records is a new version of their format.
+Checkpoints hold `Metadata` records, so a change to these records is a new version of their format.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from inprocess._torch.tensors import Box, Shape, Split
 Path = tuple[str | int | None, ...]
 """The name given to `remember`, then keys into its `state_dict`. `None` opens a list."""
 
-Note = dict[Path, bytes]
+LocalState = dict[Path, bytes]
 
 
 def dotted(path: Path) -> str:
@@ -70,19 +71,19 @@ class Generation(Record, frozen=True, order=True):
     size: int
 
 
-class Prelude(Record, frozen=True):
-    """A rank's note as its update began, for if it never commits."""
+class PreUpdate(Record, frozen=True):
+    """A rank's local state as its update began, for if it never commits."""
 
-    note: Note
+    local_state: LocalState
     earlier: dict[Path, int]
     """Checksums, at the commit before, of the values that have ever changed in an update."""
 
 
-class Parcel(Record, frozen=True):
+class Metadata(Record, frozen=True):
     """All of a rank's state but the contents of its weights."""
 
     generation: Generation
     rank: int
-    note: Note | None = None
-    prelude: Prelude | None = None
+    local_state: LocalState | None = None
+    pre_update: PreUpdate | None = None
     entries: dict[Path, Entry] | None = None

@@ -12,15 +12,15 @@ from torch import Tensor
 from inprocess._backends import nccl
 from inprocess._torch import tensors
 from inprocess.memory._capture.codec import dtype_named, to_bytes
-from inprocess.memory._capture.records import Entry, Parcel, Path, Share
+from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
 _ALIGNMENT = 16
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 @attrs.define(eq=False)
-class Frame:
-    parcel: Parcel
+class Snapshot:
+    metadata: Metadata
     weights: dict[Path, Tensor] = attrs.Factory(dict)
     buffer: Tensor | None = None
     """The host memory that `weights` lie in. With none, they are the model's own."""
@@ -32,12 +32,12 @@ class Frame:
 
     @property
     def entries(self) -> dict[Path, Entry]:
-        return self.parcel.entries or {}
+        return self.metadata.entries or {}
 
     def shares(self) -> set[Share]:
         return {self.entries[path].share for path in self.weights}
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """The model's weights are about to change."""
         if self.buffer is None:
             self.weights, self.watched = {}, []
@@ -60,26 +60,28 @@ class Frame:
             lines[entry.share].append(f"{path} {entry.shape} {sums}")
         return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
 
-    def copy(self, first: set[Share], pool: "Pool") -> "Frame":
+    def copy(self, first: set[Share], pool: "Pool") -> "Snapshot":
         """In one buffer, which begins with the shares in `first`."""
         paths = sorted(self.weights, key=lambda path: self.entries[path].share not in first)
         pinned = any(weight.is_cuda for weight in self.weights.values())
-        frame = lay_out(self.parcel, paths, pool, pinned)
-        for path, weight in frame.weights.items():
+        snapshot = lay_out(self.metadata, paths, pool, pinned)
+        for path, weight in snapshot.weights.items():
             weight.copy_(self.weights[path], non_blocking=pinned)
         nccl.synchronize()
-        return frame
+        return snapshot
 
 
 class Pool:
-    """The buffers of dropped frames. Fresh memory takes several times as long to fill."""
+    """The buffers of dropped snapshots. Fresh memory takes several times as long to fill."""
 
     def __init__(self) -> None:
         self._free: dict[tuple[int, bool], list[Tensor]] = {}
 
-    def give(self, frame: Frame | None) -> None:
-        if frame and frame.buffer is not None:
-            self._free.setdefault((len(frame.buffer), frame.pinned), []).append(frame.buffer)
+    def give(self, snapshot: Snapshot | None) -> None:
+        if snapshot and snapshot.buffer is not None:
+            self._free.setdefault((len(snapshot.buffer), snapshot.pinned), []).append(
+                snapshot.buffer
+            )
 
     def take(self, size: int, pinned: bool) -> Tensor:
         try:
@@ -92,18 +94,18 @@ class Pool:
         self._free = {}
 
 
-def lay_out(parcel: Parcel, paths: list[Path], pool: Pool, pinned: bool = False) -> Frame:
-    """A frame with room for the weights at `paths`."""
-    entries = parcel.entries or {}
+def lay_out(metadata: Metadata, paths: list[Path], pool: Pool, pinned: bool = False) -> Snapshot:
+    """A snapshot with room for the weights at `paths`."""
+    entries = metadata.entries or {}
     buffer, start = pool.take(room(entries[path] for path in paths), pinned), 0
-    frame = Frame(parcel, buffer=buffer, pinned=pinned)
+    snapshot = Snapshot(metadata, buffer=buffer, pinned=pinned)
     for path in paths:
         entry = entries[path]
         shape, length = entry.share.box(entry.shape).size, room([entry])
         flat = buffer[start : start + length].view(dtype_named(entry.dtype))
-        frame.weights[path] = flat[: math.prod(shape)].view(shape)
+        snapshot.weights[path] = flat[: math.prod(shape)].view(shape)
         start += length
-    return frame
+    return snapshot
 
 
 def room(entries: Iterable[Entry]) -> int:

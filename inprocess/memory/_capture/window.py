@@ -9,7 +9,7 @@ from collections.abc import Callable
 _GRACE = 0.05
 
 
-class Window:
+class UpdateWindow:
     """Each side sets its flag before it reads the other's, so they need no lock."""
 
     def __init__(self) -> None:

@@ -17,8 +17,8 @@ from inprocess import _text
 from inprocess._torch import checkpoints as dcp
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture import codec
-from inprocess.memory._capture.records import Entry, Parcel, Path, Share, dotted
-from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._capture.records import Entry, Metadata, Path, Share, dotted
+from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._capture.targets import Target
 from inprocess.memory._replication.peers import Peers
 
@@ -78,10 +78,10 @@ class Checkpoint:
             self.summary = msgspec.json.decode(text, type=Summary)
             self._reader = dcp.Reader(folder)
 
-    def parcel(self, rank: int) -> Parcel:
+    def metadata(self, rank: int) -> Metadata:
         with self._reading():
             data = codec.to_bytes(self._reader.vector(f"inprocess.rank{rank}"))
-            return msgspec.msgpack.decode(data, type=Parcel)
+            return msgspec.msgpack.decode(data, type=Metadata)
 
     def weights(self, targets: dict[Path, Target]) -> dict[Path, torch.Tensor]:
         blocks = {path: target.empty() for path, target in targets.items()}
@@ -119,22 +119,26 @@ class Directory:
     def open(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"step-{step}")
 
-    def save(self, frame: Frame, others: set[Share], modules: set[object]) -> Writing:
+    def save(self, snapshot: Snapshot, others: set[Share], modules: set[object]) -> Writing:
         """Copies all but the shares that `others` write, and starts to write the copy."""
-        parcel = frame.parcel
-        first = parcel.rank < parcel.generation.parts
-        kept = Parcel(
-            parcel.generation, parcel.rank, parcel.note, None, frame.entries if first else None
+        metadata = snapshot.metadata
+        first = metadata.rank < metadata.generation.parts
+        kept = Metadata(
+            metadata.generation,
+            metadata.rank,
+            metadata.local_state,
+            None,
+            snapshot.entries if first else None,
         )
         data = codec.from_bytes(msgspec.msgpack.encode(kept))
-        blocks = [_whole(f"inprocess.rank{parcel.rank}", data)]
-        blocks += _buffers(parcel, modules) if first else []
-        for path, entry in frame.entries.items():
-            if entry.share not in others and frame.weights[path].numel():
-                blocks.append(_block(path, entry, frame.weights[path]))
-        step, _, parts, size = msgspec.structs.astuple(parcel.generation)
+        blocks = [_whole(f"inprocess.rank{metadata.rank}", data)]
+        blocks += _buffers(metadata, modules) if first else []
+        for path, entry in snapshot.entries.items():
+            if entry.share not in others and snapshot.weights[path].numel():
+                blocks.append(_block(path, entry, snapshot.weights[path]))
+        step, _, parts, size = msgspec.structs.astuple(metadata.generation)
         summary = Summary(VERSION, step, size, parts)
-        return Writing(step, lambda: self._write(summary, parcel.rank, blocks))
+        return Writing(step, lambda: self._write(summary, metadata.rank, blocks))
 
     def _write(self, summary: Summary, rank: int, blocks: list[dcp.Block]) -> None:
         draft = self.path / f".step-{summary.step}-{self._token}"
@@ -198,12 +202,15 @@ def _block(path: Path, entry: Entry, weight: torch.Tensor) -> dcp.Block:
     return dcp.Block(_name(path, entry.share.family.part), entry.shape, offset, copy)
 
 
-def _buffers(parcel: Parcel, modules: set[object]) -> list[dcp.Block]:
-    """They are in the note too. Under their own names, a plain `dcp.load` finds a whole model."""
-    note = parcel.note or {}
-    values = {path: codec.decode(data) for path, data in note.items() if path[0] in modules}
+def _buffers(metadata: Metadata, modules: set[object]) -> list[dcp.Block]:
+    """They are in the local state too.
+
+    Under their own names, a plain `dcp.load` finds a whole model.
+    """
+    local_state = metadata.local_state or {}
+    values = {path: codec.decode(data) for path, data in local_state.items() if path[0] in modules}
     return [
-        _whole(_name(path, parcel.rank), value.cpu())
+        _whole(_name(path, metadata.rank), value.cpu())
         for path, value in values.items()
         if isinstance(value, torch.Tensor)
     ]

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.records import Share
-from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._options import Options
 from inprocess.memory._replication.peers import Peers
 
@@ -21,11 +21,11 @@ class Saver:
         self,
         options: Options,
         peers: Peers,
-        vault: Vault,
+        cache: SnapshotCache,
         excused: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.directory: Directory | None = None
-        self._peers, self._vault, self._excused = peers, vault, excused
+        self._peers, self._cache, self._excused = peers, cache, excused
         self._saved = self._asked = 0
         self._every = options.checkpoint_every
         if options.checkpoint_dir is not None:
@@ -50,18 +50,18 @@ class Saver:
         before, self._asked = self._asked, step
         return step // self._every > before // self._every
 
-    def save(self, frame: Frame, theirs: set[Share], objects: Objects) -> None:
+    def save(self, snapshot: Snapshot, theirs: set[Share], objects: Objects) -> None:
         if self.directory and self._wait():
-            self._vault.writing = self.directory.save(frame, theirs, set(objects.modules))
-            self._saved = frame.parcel.generation.step
+            self._cache.writing = self.directory.save(snapshot, theirs, set(objects.modules))
+            self._saved = snapshot.metadata.generation.step
 
-    def finish(self, frame: Frame | None, theirs: set[Share], objects: Objects) -> None:
-        if frame and frame.parcel.generation.step > self._saved and frame.is_intact():
-            self.save(frame, theirs, objects)
+    def finish(self, snapshot: Snapshot | None, theirs: set[Share], objects: Objects) -> None:
+        if snapshot and snapshot.metadata.generation.step > self._saved and snapshot.is_intact():
+            self.save(snapshot, theirs, objects)
         self._wait()
 
     def _wait(self) -> bool:
-        if not (writing := self._vault.writing):
+        if not (writing := self._cache.writing):
             return True
         with self._excused():
             return writing.wait()

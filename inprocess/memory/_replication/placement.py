@@ -13,7 +13,7 @@ from inprocess.state import State
 
 
 @attrs.frozen(kw_only=True)
-class Seat:
+class Placement:
     state: State
     host: str
     policies: Iterable[object]
@@ -36,7 +36,7 @@ class Seat:
     def layout(self) -> Layout | None:
         return next((policy for policy in self.policies if isinstance(policy, Layout)), None)
 
-    def alone(self) -> "Seat":
+    def alone(self) -> "Placement":
         state = attrs.evolve(self.state, rank=0, world_size=1, active_world_size=1)
         return attrs.evolve(self, state=state)
 

@@ -7,12 +7,12 @@ from inprocess.memory._capture.records import Family, Generation, Path, Record, 
 
 
 class Holding(Record, frozen=True):
-    """One frame in some process's vault."""
+    """One snapshot in some process's cache."""
 
     generation: Generation
     rank: int
     committed: bool
-    has_prelude: bool
+    has_pre_update: bool
     families: list[Family] | None
     """`None` if it has no list of that rank's weights."""
     shares: list[Share]
@@ -23,14 +23,14 @@ class Inventory(Record, frozen=True):
     host: str
     holdings: list[Holding]
     committed: int | None
-    witness: bool
+    always_active: bool
     updated: bool
     fresh: dict[Path, int] | None
-    """From the first replica: checksums of its note, as the function has just built it."""
+    """From the first replica: checksums of its local state, as the function has just built it."""
 
 
 Source = tuple[int, Holding]
-"""A process, and a frame of its."""
+"""A process, and a snapshot of its."""
 
 
 class Catalogue:
@@ -51,28 +51,32 @@ class Catalogue:
         return len(lists) == parts and all(share in self._shares for share in shares)
 
     def places(self) -> set[tuple[int, object]]:
-        """Which process holds which share, and which rank's note."""
-        notes = {(process, h.rank) for process, h in self._sources if h.committed}
-        return {(process, share) for process, h in self._sources for share in h.shares} | notes
+        """Which process holds which share, and which rank's local state."""
+        local_states = {(process, h.rank) for process, h in self._sources if h.committed}
+        return {
+            (process, share) for process, h in self._sources for share in h.shares
+        } | local_states
 
     def share(self, share: Share, rank: int) -> Source:
         return _nearest(self._shares[share], rank)
 
     def listing(self, rank: int) -> Source:
-        """A frame that lists the weights of `rank`'s place in a replica."""
+        """A snapshot that lists the weights of `rank`'s place in a replica."""
         return _nearest(self._alike(rank, lambda holding: holding.families is not None), rank)
 
     def own(self, rank: int) -> Source | None:
-        """The note of `rank`, or else its prelude."""
+        """The local state of `rank`, or else its pre-update state."""
         own = self._alike(rank, lambda holding: holding.rank == rank)
         best = [source for source in own if source[1].committed] or own
         return _nearest(best, rank) if best else None
 
     def donors(self, rank: int) -> list[Source]:
-        """The notes of up to two replicas of `rank`; the second shows what differs by rank."""
-        sources = sorted(self._alike(rank, lambda h: h.committed), key=lambda s: s[1].has_prelude)
+        """The local states of up to two replicas of `rank`; two show what differs by rank."""
+        sources = sorted(
+            self._alike(rank, lambda h: h.committed), key=lambda s: s[1].has_pre_update
+        )
         one_each = {source[1].rank: source for source in sources}.values()
-        return sorted(one_each, key=lambda s: (not s[1].has_prelude, -s[1].rank))[:2]
+        return sorted(one_each, key=lambda s: (not s[1].has_pre_update, -s[1].rank))[:2]
 
     def _alike(self, rank: int, test: Callable[[Holding], bool]) -> list[Source]:
         parts = self.generation.parts
@@ -89,7 +93,7 @@ def catalogues(inventories: Sequence[Inventory]) -> list[Catalogue]:
     return [catalogue for catalogue in found if catalogue.has_all_weights()]
 
 
-def lonely(shares: Sequence[Sequence[Share]], hosts: Sequence[str]) -> set[Share]:
+def unreplicated(shares: Sequence[Sequence[Share]], hosts: Sequence[str]) -> set[Share]:
     """The shares that the loss of one host would lose or, on a single host, of one rank."""
     places: Sequence[object] = hosts if len(set(hosts)) > 1 else range(len(hosts))
     homes: dict[Share, set[object]] = defaultdict(set)

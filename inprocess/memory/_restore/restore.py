@@ -4,13 +4,13 @@ import logging
 from typing import TYPE_CHECKING, NamedTuple
 
 from inprocess.exception import RestartAbort
-from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects, encode, mismatch
-from inprocess.memory._capture.records import Parcel, Path
+from inprocess.memory._capture.records import Metadata, Path
 from inprocess.memory._capture.targets import Target, targets
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._replication.peers import Peers
-from inprocess.memory._replication.placement import Seat
+from inprocess.memory._replication.placement import Placement
 from inprocess.memory._restore import spares
 from inprocess.memory._restore.search import Find, Quality, Search, Wants, inventory
 from inprocess.memory._restore.transfer import Transfer
@@ -31,11 +31,11 @@ class Restore:
     """All active ranks make one and run it."""
 
     def __init__(
-        self, seat: Seat, vault: Vault, peers: Peers, objects: Objects, parts: int
+        self, placement: Placement, cache: SnapshotCache, peers: Peers, objects: Objects, parts: int
     ) -> None:
-        self._seat, self._vault, self._peers, self._objects = seat, vault, peers, objects
+        self._placement, self._cache, self._peers, self._objects = placement, cache, peers, objects
         self._parts, self._fresh = parts, objects.leaves()
-        self._wants = Wants(objects, vault.as_built(objects.given, encode(self._fresh.others)))
+        self._wants = Wants(objects, cache.as_built(objects.given, encode(self._fresh.others)))
 
     def run(self, saver: Saver) -> Start:
         search, directory = self._search(), saver.directory
@@ -46,75 +46,79 @@ class Restore:
         if directory and saved is not None and (step is None or saved > step):
             self._from_disk(search, directory.open(step := saved))
         elif step is None and not self._never_began(search):
-            raise RestartAbort(_epitaph(search, directory))
+            raise RestartAbort(_loss_message(search, directory))
         elif search.best:
             self._report(search, search.best)
-        hosts = [entry.host for entry in search.inventories[: self._seat.size]]
+        hosts = [entry.host for entry in search.inventories[: self._placement.size]]
         return Start(step or 0, self._parts, hosts)
 
     def _search(self) -> Search:
-        seat, first = self._seat, self._peers.rank < self._parts
-        mine = inventory(self._vault, seat.host, self._wants.fresh if first else None)
-        search = Search(self._peers, self._vault, mine, self._wants)
+        placement, first = self._placement, self._peers.rank < self._parts
+        mine = inventory(self._cache, placement.host, self._wants.fresh if first else None)
+        search = Search(self._peers, self._cache, mine, self._wants)
         exact = search.best and search.best.quality is Quality.EXACT
-        if exact or not seat.spares or self._never_began(search):
+        if exact or not placement.spares or self._never_began(search):
             return search
-        called = spares.call_in(seat) if self._peers.rank == 0 else []
+        called = spares.call_in(placement) if self._peers.rank == 0 else []
         if called := self._peers.gather(called, list[int])[0]:
-            return Search(seat.peers(called), self._vault, mine, self._wants)
+            return Search(placement.peers(called), self._cache, mine, self._wants)
         return search
 
     def _never_began(self, search: Search) -> bool:
         entries = search.inventories
-        witnessed = self._seat.state.iteration == 0 or any(entry.witness for entry in entries)
+        witnessed = self._placement.state.iteration == 0 or any(
+            entry.always_active for entry in entries
+        )
         return witnessed and not any(entry.updated for entry in entries)
 
     def _from_memory(self, search: Search, find: Find) -> None:
-        assert find.parcel and find.parcel.note
+        assert find.metadata and find.metadata.local_state
         # Until this attempt's copies are made, the next fault may need a step that lies elsewhere.
         chosen, places = find.catalogue.generation, find.catalogue.places()
         older = [c for c in search.catalogues if c.generation < chosen and c.places() - places]
         kept = {chosen, *(catalogue.generation for catalogue in older)}
-        self._vault.keep_only(kept.__contains__, reuse=True)
-        wanted = self._targets(find.parcel)
-        transfer = Transfer(search.peers, self._vault, find.catalogue)
+        self._cache.keep_only(kept.__contains__, reuse=True)
+        wanted = self._targets(find.metadata)
+        transfer = Transfer(search.peers, self._cache, find.catalogue)
         blocks = transfer.run(wanted, self._objects.modules)
-        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, find.parcel.note)
+        self._objects.load(
+            {p: t.wrap(blocks[p]) for p, t in wanted.items()}, find.metadata.local_state
+        )
 
     def _from_disk(self, search: Search, checkpoint: "Checkpoint") -> None:
         rank, summary = self._peers.rank, checkpoint.summary
         parts, size = summary.replica_size, summary.world_size
-        for name, thing in self._objects.given.items() if size != self._seat.size else ():
+        for name, thing in self._objects.given.items() if size != self._placement.size else ():
             if any(kind.__name__ == "StatefulDataLoader" for kind in type(thing).__mro__):
                 raise mismatch(
                     f"{name} is a StatefulDataLoader saved on {size} ranks, which on "
-                    f"{self._seat.size} would repeat or drop samples. Use a GlobalBatchLoader"
+                    f"{self._placement.size} would repeat or drop samples. Use a GlobalBatchLoader"
                 )
-        first = checkpoint.parcel(rank % parts)
+        first = checkpoint.metadata(rank % parts)
         if rank < size:
-            note = checkpoint.parcel(rank).note or {}
+            local_state = checkpoint.metadata(rank).local_state or {}
         else:
-            donors = [first, checkpoint.parcel(size - parts + rank % parts)]
-            note, _ = search.make_up(rank, None, donors, parts, new=True)
-        wanted = self._targets(Parcel(first.generation, rank, note, entries=first.entries))
+            donors = [first, checkpoint.metadata(size - parts + rank % parts)]
+            local_state, _ = search.make_up(rank, None, donors, parts, new=True)
+        wanted = self._targets(Metadata(first.generation, rank, local_state, entries=first.entries))
         blocks = checkpoint.weights(wanted)
-        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, note)
+        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, local_state)
         resumed = f"from the checkpoint {checkpoint.folder}"
         if self._never_began(search) and not any(i.holdings for i in search.inventories):
             self._say(f"resuming {resumed}.")
         else:
             self._say(f"{_cause(search)}. Resuming {resumed}: {_loss(search, summary.step)}.")
 
-    def _targets(self, parcel: Parcel) -> dict[Path, Target]:
-        parts, size = parcel.generation.parts, parcel.generation.size
-        if parts != self._parts and not parts == size == self._seat.size:
+    def _targets(self, metadata: Metadata) -> dict[Path, Target]:
+        parts, size = metadata.generation.parts, metadata.generation.size
+        if parts != self._parts and not parts == size == self._placement.size:
             raise mismatch(
                 f"a replica of it takes {parts} of {size} ranks, but now one takes {self._parts} "
-                f"of {self._seat.size}. If ranks hold different weights, pass layout="
+                f"of {self._placement.size}. If ranks hold different weights, pass layout="
             )
         self._parts = parts
-        self._objects.check(parcel, self._fresh)
-        return targets(self._objects, parcel.entries or {}, self._fresh)
+        self._objects.check(metadata, self._fresh)
+        return targets(self._objects, metadata.entries or {}, self._fresh)
 
     def _report(self, search: Search, find: Find) -> None:
         step = find.catalogue.generation.step
@@ -153,7 +157,7 @@ def _cause(search: Search) -> str:
     )
 
 
-def _epitaph(search: Search, directory: "Directory | None") -> str:
+def _loss_message(search: Search, directory: "Directory | None") -> str:
     furthest = _furthest(search)
     when = "After a restart" if furthest is None else f"After step {furthest}"
     fallback = f"{directory.path} holds none yet" if directory else "pass checkpoint_dir="

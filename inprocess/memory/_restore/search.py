@@ -1,16 +1,18 @@
-"""Finds, with the other processes, the newest step that is whole, and this rank's note of it."""
+"""Finds, with the other processes, the newest step that is whole, and this rank's local state of
+it.
+"""
 
 import enum
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
-from inprocess.memory._capture.records import Note, Parcel, Path, dotted
-from inprocess.memory._capture.snapshot import Frame
+from inprocess.memory._capture.records import LocalState, Metadata, Path, dotted
+from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._replication.peers import Peers
-from inprocess.memory._restore import local_state
+from inprocess.memory._restore import inference
 from inprocess.memory._restore.choice import Catalogue, Holding, Inventory, Source, catalogues
 
 
@@ -28,8 +30,8 @@ class Verdict(NamedTuple):
 
 class Find(NamedTuple):
     catalogue: Catalogue
-    parcel: Parcel | None
-    """This rank's note and the list of its weights. A spare has none."""
+    metadata: Metadata | None
+    """This rank's local state and the list of its weights. A spare has none."""
     verdicts: list[Verdict]
 
     @property
@@ -38,17 +40,19 @@ class Find(NamedTuple):
 
 
 class Wants(NamedTuple):
-    """An active rank's objects, and their note as the function has just built them."""
+    """An active rank's objects, and their local state as the function has just built them."""
 
     objects: Objects
-    fresh: Note
+    fresh: LocalState
 
 
 class Search:
     """All of `peers` make one. They reach the same result."""
 
-    def __init__(self, peers: Peers, vault: Vault, mine: Inventory, wants: Wants | None) -> None:
-        self.peers, self._vault, self._wants = peers, vault, wants
+    def __init__(
+        self, peers: Peers, cache: SnapshotCache, mine: Inventory, wants: Wants | None
+    ) -> None:
+        self.peers, self._cache, self._wants = peers, cache, wants
         self.inventories = peers.gather(mine, Inventory)
         self.finds: list[Find] = []
         self.catalogues = catalogues(self.inventories)
@@ -60,25 +64,30 @@ class Search:
         self.best = max(usable, key=lambda find: find.quality, default=None)
 
     def make_up(
-        self, rank: int, own: Parcel | None, donors: Sequence[Parcel], parts: int, new: bool
-    ) -> tuple[Note, Verdict]:
-        """The note of a rank that committed none. It is `new` if that world had no such rank."""
+        self, rank: int, own: Metadata | None, donors: Sequence[Metadata], parts: int, new: bool
+    ) -> tuple[LocalState, Verdict]:
+        """The local state of a rank that committed none.
+
+        It is `new` if that world had no such rank.
+        """
         assert self._wants
         objects, fresh = self._wants
-        if own and own.prelude:
-            note, doubtful = local_state.complete(own.prelude, donors)
+        if own and own.pre_update:
+            local_state, doubtful = inference.complete(own.pre_update, donors)
             why = f"rank {rank} failed between optimizer.step() and commit()"
         else:
             first = self.inventories[rank % parts].fresh or {}
-            note, doubtful = local_state.borrow(
+            local_state, doubtful = inference.borrow(
                 donors, fresh, first, lambda p: p[0] in objects.modules
             )
             why = f"rank {rank}'s own state was lost with its copy"
         if new or (own and not doubtful):
-            return note, Verdict()
+            return local_state, Verdict()
         vital = {p for p in doubtful if p[0] not in objects.generators | objects.modules.keys()}
         quality = Quality.LOST if vital else Quality.PATCHED
-        return note, Verdict(quality, f"{why}, so {_list(vital or doubtful)} cannot be known")
+        return local_state, Verdict(
+            quality, f"{why}, so {_list(vital or doubtful)} cannot be known"
+        )
 
     def _examine(self, catalogue: Catalogue) -> Find:
         rank, generation = self.peers.rank, catalogue.generation
@@ -88,45 +97,47 @@ class Search:
         mine = catalogue.own(rank)
         others = [] if mine and mine[1].committed else catalogue.donors(rank)
         listing, own, *donors = self._fetch(catalogue, [catalogue.listing(rank), mine, *others])
-        if own and own.note is not None:
-            note, verdict = own.note, Verdict()
+        if own and own.local_state is not None:
+            local_state, verdict = own.local_state, Verdict()
         else:
             new = rank >= generation.size
-            note, verdict = self.make_up(rank, own, donors, generation.parts, new)
+            local_state, verdict = self.make_up(rank, own, donors, generation.parts, new)
         if verdict.quality is Quality.EXACT and mine and mine[0] != rank:
-            self._vault.add(Frame(Parcel(generation, rank, note)))  # Its keeper may be lost next.
-        parcel = Parcel(generation, rank, note, entries=listing.entries)
-        return Find(catalogue, parcel, self.peers.gather(verdict, Verdict))
+            self._cache.add(
+                Snapshot(Metadata(generation, rank, local_state))
+            )  # Its backup rank may be lost next.
+        metadata = Metadata(generation, rank, local_state, entries=listing.entries)
+        return Find(catalogue, metadata, self.peers.gather(verdict, Verdict))
 
     def _fetch(self, catalogue: Catalogue, sources: list[Source | None]) -> list[Any]:
         asked: dict[int, set[int]] = defaultdict(set)
         for process, holding in filter(None, sources):
             asked[process].add(holding.rank)
         replies = {
-            process: {rank: self._vault.get(catalogue.generation, rank).parcel for rank in ranks}
+            process: {rank: self._cache.get(catalogue.generation, rank).metadata for rank in ranks}
             for process, ranks in self.peers.exchange(asked, set[int]).items()
         }
-        got = self.peers.exchange(replies, dict[int, Parcel])
+        got = self.peers.exchange(replies, dict[int, Metadata])
         return [source and got[source[0]][source[1].rank] for source in sources]
 
 
-def inventory(vault: Vault, host: str, fresh: Note | None = None) -> Inventory:
-    sums = None if fresh is None else local_state.checksums(fresh)
-    holdings = [*map(_holding, vault.frames())]
-    return Inventory(host, holdings, vault.committed, vault.witness, vault.updated, sums)
+def inventory(cache: SnapshotCache, host: str, fresh: LocalState | None = None) -> Inventory:
+    sums = None if fresh is None else inference.checksums(fresh)
+    holdings = [*map(_holding, cache.snapshots())]
+    return Inventory(host, holdings, cache.committed, cache.always_active, cache.updated, sums)
 
 
-def _holding(frame: Frame) -> Holding:
-    parcel = frame.parcel
-    families = list({entry.share.family for entry in frame.entries.values()})
+def _holding(snapshot: Snapshot) -> Holding:
+    metadata = snapshot.metadata
+    families = list({entry.share.family for entry in snapshot.entries.values()})
     return Holding(
-        parcel.generation,
-        parcel.rank,
-        committed=parcel.note is not None,
-        has_prelude=parcel.prelude is not None,
-        families=None if parcel.entries is None else families,
-        shares=list(frame.shares()),
-        on_host=frame.buffer is not None,
+        metadata.generation,
+        metadata.rank,
+        committed=metadata.local_state is not None,
+        has_pre_update=metadata.pre_update is not None,
+        families=None if metadata.entries is None else families,
+        shares=list(snapshot.shares()),
+        on_host=snapshot.buffer is not None,
     )
 
 

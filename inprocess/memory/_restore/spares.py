@@ -7,41 +7,46 @@ from typing import Any
 
 import torch.distributed as dist
 
-from inprocess.memory._capture.cache import Vault
-from inprocess.memory._replication.placement import Seat
+from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._replication.placement import Placement
 from inprocess.memory._restore.search import Search, inventory
 from inprocess.memory._restore.transfer import Transfer
 
 _PATIENCE = 2.0
 
 
-def offer(seat: Seat, vault: Vault, await_key: Callable[[dist.Store, str], bool]) -> None:
+def offer(
+    placement: Placement, cache: SnapshotCache, await_key: Callable[[dist.Store, str], bool]
+) -> None:
     """On a spare. `await_key` returns false if the attempt ends first."""
-    store: Any = seat.store()
-    store.append("offers", f"{seat.state.rank} ")
+    store: Any = placement.store()
+    store.append("offers", f"{placement.state.rank} ")
     if not await_key(store, "called"):
         return
-    if seat.state.rank in (called := json.loads(store.get("called"))):
-        search = Search(seat.peers(called), vault, inventory(vault, seat.host), None)
+    if placement.state.rank in (called := json.loads(store.get("called"))):
+        search = Search(placement.peers(called), cache, inventory(cache, placement.host), None)
         if search.best:
-            Transfer(search.peers, vault, search.best.catalogue).run({}, ())
+            Transfer(search.peers, cache, search.best.catalogue).run({}, ())
     if await_key(store, "safe"):
-        vault.keep_only(lambda _: False)
+        cache.keep_only(lambda _: False)
 
 
-def call_in(seat: Seat) -> list[int]:
+def call_in(placement: Placement) -> list[int]:
     """On rank 0: the spares that offer anything. One that holds nothing never answers."""
-    store: Any = seat.store()
+    store: Any = placement.store()
     deadline = time.monotonic() + _PATIENCE
     store.append("offers", "")
-    while len(offers := store.get("offers").split()) < seat.spares and time.monotonic() < deadline:
+    while (
+        len(offers := store.get("offers").split()) < placement.spares
+        and time.monotonic() < deadline
+    ):
         time.sleep(0.002)
     store.set("called", json.dumps(called := sorted(map(int, offers))))
     return called
 
 
-def dismiss(seat: Seat) -> None:
+def dismiss(placement: Placement) -> None:
     """On rank 0, once the active ranks need nothing that a spare holds."""
-    store = seat.store()
+    store = placement.store()
     store.compare_set("called", "", "[]")
     store.set("safe", "")

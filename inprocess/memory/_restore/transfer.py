@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from inprocess._torch.tensors import Box
-from inprocess.memory._capture.cache import Vault
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.records import Path, Record
 from inprocess.memory._capture.targets import Target
 from inprocess.memory._replication.peers import Peers
@@ -20,7 +20,7 @@ from inprocess.memory._restore.choice import Catalogue, Source
 class _Order(Record, frozen=True):
     path: Path
     rank: int
-    """Whose frame it is in."""
+    """Whose snapshot it is in."""
     box: Box
     """Within that rank's block."""
     by_device: bool
@@ -34,8 +34,8 @@ class _Move(NamedTuple):
 
 
 class Transfer:
-    def __init__(self, peers: Peers, vault: Vault, catalogue: Catalogue) -> None:
-        self._peers, self._vault, self._catalogue = peers, vault, catalogue
+    def __init__(self, peers: Peers, cache: SnapshotCache, catalogue: Catalogue) -> None:
+        self._peers, self._cache, self._catalogue = peers, cache, catalogue
         self._orders: dict[int, list[_Order]] = defaultdict(list)
         self._moves: list[_Move] = []
         whole_job = dist.is_initialized() and dist.get_world_size() == peers.size
@@ -56,9 +56,9 @@ class Transfer:
     def _plan(self, path: Path, target: Target, copied: bool) -> Tensor:
         overlaps = list(self._overlaps(target))
         if len(overlaps) == 1 and overlaps[0][0][0] == self._peers.rank:
-            frame = self._vault.get(self._catalogue.generation, overlaps[0][0][1].rank)
-            held = frame.weights[path]
-            lent = frame.buffer is None and (held.device == target.device or not target.alike)
+            snapshot = self._cache.get(self._catalogue.generation, overlaps[0][0][1].rank)
+            held = snapshot.weights[path]
+            lent = snapshot.buffer is None and (held.device == target.device or not target.alike)
             if held.shape == target.box.size and (copied or lent):
                 return held
         block = target.empty()
@@ -108,8 +108,8 @@ class Transfer:
         self._moves.append(_Move((repr(order.path), sender, self._peers.rank), start))
 
     def _held(self, order: _Order) -> Tensor:
-        frame = self._vault.get(self._catalogue.generation, order.rank)
-        return _cut(frame.weights[order.path], order.box)
+        snapshot = self._cache.get(self._catalogue.generation, order.rank)
+        return _cut(snapshot.weights[order.path], order.box)
 
     def _group(self, order: _Order) -> Any:
         return dist.group.WORLD if order.by_device else self._peers.group
