@@ -8,6 +8,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m compileall -q inprocess  # Once, and not in each interpreter that a test starts.
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 

@@ -1,8 +1,11 @@
 """Hooks that free a rank from its waits when an attempt ends."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from inprocess._interfaces.hook import Hook
 from inprocess.state import State
@@ -13,6 +16,26 @@ __all__ = [
     "AbortTorchDistributed",
     "AbortTransformerEngine",
 ]
+
+
+class Running(NamedTuple):
+    """What these hooks can have the running call do. It is not public."""
+
+    break_waits: Callable[[], None]
+    kill_checkpoint_writers: Callable[[], None]
+
+
+# A hook is given nothing but a `State`, and the user's own hook may call one of these.
+_running: list[Running] = []
+
+
+@contextlib.contextmanager
+def serving(call: Running) -> Iterator[None]:
+    _running.append(call)
+    try:
+        yield
+    finally:
+        _running.remove(call)
 
 
 class Abort(Hook):
@@ -30,13 +53,12 @@ class AbortTorchDistributed(Abort):
         self.torch_fr_trace_path = torch_fr_trace_path
 
     def __call__(self, state: State) -> State:
-        from inprocess._restart import runtime
-
         if self.torch_fr_trace_path:
             from inprocess._torch import flight_recorder
 
             flight_recorder.save(Path(self.torch_fr_trace_path), state.iteration, state.rank)
-        runtime.break_waits()
+        for call in _running[-1:]:
+            call.break_waits()
         return state
 
 
@@ -57,7 +79,6 @@ class AbortPersistentCheckpointProcesses(Abort):
     """
 
     def __call__(self, state: State) -> State:
-        from inprocess._restart import runtime
-
-        runtime.kill_checkpoint_writers()
+        for call in _running[-1:]:
+            call.kill_checkpoint_writers()
         return state

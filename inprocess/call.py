@@ -3,19 +3,24 @@
 import logging
 import math
 import operator
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol, get_args
+from typing import TYPE_CHECKING, Any, get_args
+
+import attrs
 
 from inprocess._membership.protocol.safe_points import SafePointCounter
-from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess._watchdog.interrupt import RankShouldRestart, interruptible
+from inprocess._watchdog.limits import Limits
 from inprocess._watchdog.scope import Gate
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartError
 from inprocess.groups import StatelessGroups
-from inprocess.memory import _remember
+from inprocess.memory import Memory
+from inprocess.memory._options import Options
 from inprocess.rank_assignment._layout import Axis, Layout
 from inprocess.state import Restart, State
 from inprocess.timeouts import Timeouts
@@ -23,37 +28,33 @@ from inprocess.timeouts import Timeouts
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
-    from inprocess.memory._capture.cache import SnapshotCache
-    from inprocess.memory._replication.placement import Placement
+    from inprocess._backends.stateless import Adopt
+    from inprocess._torch.stores import JobStore
+    from inprocess.memory._keeper import MemoryKeeper
 
 __all__ = ["CallWrapper"]
 
 
-class _SafePoints(Protocol):
-    counter: SafePointCounter
-    should_stop: bool
+@attrs.frozen(kw_only=True)
+class Services:
+    """What stands behind a `CallWrapper`. The defaults are those of a disabled wrapper."""
 
-    def consider(self) -> None: ...
-
-
-class _Attempt(Protocol):
-    @property
-    def halt(self) -> _SafePoints: ...
-    @property
-    def scope(self) -> Gate: ...
-    @property
-    def config(self) -> FaultToleranceConfig: ...
-    @property
-    def timeouts(self) -> Timeouts: ...
-    @property
-    def cache(self) -> "SnapshotCache": ...
-    def placement(self) -> "Placement": ...
-    def limits_changed(self) -> None: ...
-    def first_ping(self) -> None: ...
-    def store(self) -> "Store": ...
-    def group(self, ranks: Iterable[int], backend: str | None) -> "ProcessGroup | None": ...
-    def excuse(self, change: int) -> None: ...
-    def synchronize(self) -> None: ...
+    config: FaultToleranceConfig
+    gate: Gate
+    limits: Limits
+    timeouts: Timeouts
+    store: "JobStore"
+    memory: "MemoryKeeper"
+    layout: Layout | None
+    """The rank policy's."""
+    adopt: "Adopt" = operator.call
+    safe_points: SafePointCounter = attrs.Factory(SafePointCounter)
+    at_safe_point: Callable[[], bool] = lambda: False
+    """Returns whether the job should stop."""
+    limits_changed: Callable[[], None] = lambda: None
+    unprotect: Callable[[int], None] = lambda change: None
+    first_ping: Callable[[int | None], None] = lambda step: None
+    await_device: Callable[[], None] = lambda: None
 
 
 class CallWrapper:
@@ -62,14 +63,20 @@ class CallWrapper:
     Each attempt gets a new one. Only the wrapper makes them.
     """
 
-    def __init__(self, state: State, last_restart: Restart | None, attempt: _Attempt) -> None:
-        self._state, self._last_restart, self._attempt = state, last_restart, attempt
-        self._progress, self._counter = attempt.scope.progress, attempt.halt.counter
-        self._timeouts, config = attempt.timeouts, attempt.config
+    def __init__(self, state: State, last_restart: Restart | None, services: Services) -> None:
+        from inprocess._backends.stateless import GroupMaker  # It imports torch.
+
+        self._state, self._last_restart, self._services = state, last_restart, services
+        self._progress, self._counter = services.gate.progress, services.safe_points
+        self._limits, config, store = services.limits, services.config, services.store
+        self._limits.on_change, self._limits.reduce = services.limits_changed, store.reduce
         self._usual = config.soft_timeout or config.hard_timeout or math.inf
-        self._fresh_until = 0.0
+        self._fresh_until, self._should_stop = 0.0, False
         self._layout: Layout | None = None
-        self._atomic = _Atomic(attempt)
+        self._atomic = _Atomic(services.gate, services.await_device)
+        self._groups = GroupMaker(
+            lambda: store.view("groups"), state.rank, store.world_size, services.adopt
+        )
 
     @property
     def iteration(self) -> int:
@@ -89,7 +96,7 @@ class CallWrapper:
     @property
     def store(self) -> "Store":
         """A store that the attempt's ranks share, empty at its start."""
-        return self._attempt.store()
+        return self._services.store.view("user")
 
     def ping(self, step: int | None = None) -> None:
         """Reports progress. After an attempt's first ping, only pings count as progress."""
@@ -98,18 +105,46 @@ class CallWrapper:
         progress.pings += 1
         if step is not None:
             progress.reach(operator.index(step))
-        if now - before > self._timeouts._longest_beat or now > self._fresh_until:
+        if now - before > self._limits.longest_beat or now > self._fresh_until:
             self._note_ping(before, now)
 
     def _note_ping(self, before: float, now: float) -> None:
         """The rare part of a ping. The first of an attempt always comes here: `before` is 0."""
-        self._timeouts._observe_ping(now - (before or self._progress.began), first=not before)
+        self._limits.observe_ping(now - (before or self._progress.began), first=not before)
         if not before or now > self._fresh_until:
             self._refresh(now)
         if not before:
-            self._attempt.first_ping()
+            self._services.first_ping(self._progress.step)
 
-    remember = _remember  # Not written here, where no restart could interrupt it.
+    @interruptible
+    def remember(
+        self,
+        /,
+        *,
+        layout: Layout | None = None,
+        snapshot: bool = False,
+        every: int = 1,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        **objects: Any,
+    ) -> Memory:
+        """Gives `objects` the newest step that is whole, and keeps their state from then on.
+
+        Every active rank must call it, once in each attempt. An object is anything with
+        `state_dict` and `load_state_dict`, or a random generator. `layout` says which ranks are
+        replicas, if the rank policy does not. `snapshot` copies the state at each commit. Shards
+        are copied to another rank every `every` steps, and a checkpoint goes to `checkpoint_dir`
+        every `checkpoint_every`.
+        """
+        services = self._services
+        options = Options(
+            layout=layout or self._layout or services.layout or Layout(),
+            snapshot=snapshot,
+            every=every,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+        )
+        return services.memory.remember(self, services.store, services.gate, objects, options)
 
     def safe_point(self) -> None:
         """Marks a place where the job may restart to take ranks in or out, or learn to stop.
@@ -119,21 +154,21 @@ class CallWrapper:
         counter = self._counter
         counter.reached += 1
         if counter.reached >= counter.halt_at:
-            self._attempt.halt.consider()
+            self._should_stop |= self._services.at_safe_point()
 
     @property
     def should_stop(self) -> bool:
         """After `preemption_signal` on any rank, turns true on all at the same safe point."""
-        return self._attempt.halt.should_stop
+        return self._should_stop
 
     @property
     def timeouts(self) -> Timeouts:
         """The heartbeat and section limits in force."""
-        return self._timeouts
+        return self._services.timeouts
 
     def section(self, name: str) -> AbstractContextManager[None]:
         """Puts the block under the limit that `rank_section_timeouts` gives `name`, if any."""
-        return _Section(self, name)
+        return _Section(name, self._open, self.end_section)
 
     def start_section(self, name: str) -> None:
         """Opens a section where no `with` block fits."""
@@ -144,22 +179,22 @@ class CallWrapper:
         if name not in self._progress.sections:
             self._misuse(f"The section {name!r} is not open.")
             return
-        now = self._progress.close(name, timeouts := self._timeouts)
-        if now > self._fresh_until or timeouts._limits_sections:
+        now = self._progress.close(name, limits := self._limits)
+        if now > self._fresh_until or limits.of_sections:
             self._note_section(name, now)
 
     def _open(self, name: str) -> bool:
         if name in self._progress.sections:
             self._misuse(f"The section {name!r} is open already.")
             return False
-        now = self._progress.open(name, timeouts := self._timeouts)
-        if now > self._fresh_until or timeouts._limits_sections:
+        now = self._progress.open(name, limits := self._limits)
+        if now > self._fresh_until or limits.of_sections:
             self._note_section(name, now)
         return True
 
     def _note_section(self, name: str, now: float) -> None:
-        """The watchdog finds short limits by itself. A long one must be known before it matters."""
-        timeouts = self._timeouts
+        """Tells the watchdog of a long limit before it matters. It finds short ones by itself."""
+        timeouts = self._limits
         longest = timeouts.rank_out_of_section_timeout or 0.0
         if name in (listed := timeouts.rank_section_timeouts):
             beat = timeouts.rank_heartbeat_timeout or timeouts.initial_rank_heartbeat_timeout
@@ -170,10 +205,10 @@ class CallWrapper:
     def _refresh(self, now: float) -> None:
         """Moves the kernel timer from here, since the GIL may be held from the next line on."""
         self._fresh_until = now + min(self._usual / 100, 1)
-        self._attempt.limits_changed()
+        self._services.limits_changed()
 
     def _misuse(self, problem: str) -> None:
-        if not self._attempt.config.skip_section_response:
+        if not self._services.config.skip_section_response:
             raise RestartError(problem)
         logging.getLogger("inprocess").warning("inprocess: %s", problem)
 
@@ -183,7 +218,7 @@ class CallWrapper:
 
     def disable_hang_protection(self) -> AbstractContextManager[None]:
         """Suspends both timeouts for the block, here and on the ranks that may wait for it."""
-        return _Excused(self._attempt)
+        return _Unprotected(self._services.unprotect)
 
     def stateless_group(
         self, ranks: Iterable[int], *, backend: str | None = None
@@ -193,7 +228,7 @@ class CallWrapper:
         Its members must all call this; any other rank gets `None`. `backend` is "gloo" or "nccl",
         by default NCCL where there is a GPU.
         """
-        return self._attempt.group(ranks, backend)
+        return self._groups.make(ranks, backend)
 
     def stateless_groups(self, layout: Layout, *, backend: str | None = None) -> StatelessGroups:
         """This rank's DP, PP, CP and TP groups. Every active rank must call this."""
@@ -208,51 +243,59 @@ class CallWrapper:
 
 # Classes, not generators: no interrupt lands in this file, but one could in contextlib.
 class _Atomic:
-    __slots__ = ("_attempt",)
+    """The block of `atomic()`."""
 
-    def __init__(self, attempt: _Attempt) -> None:
-        self._attempt = attempt
+    __slots__ = "_await_device", "_gate"
+
+    def __init__(self, gate: Gate, await_device: Callable[[], None]) -> None:
+        self._gate, self._await_device = gate, await_device
 
     def __enter__(self) -> None:
-        scope, thread = self._attempt.scope, get_ident()
-        depth = scope.atomics.get(thread, 0)
+        gate, thread = self._gate, get_ident()
+        depth = gate.atomics.get(thread, 0)
         if not depth:
-            self._attempt.synchronize()
-        scope.atomics[thread] = depth + 1
-        if scope.stopping and not depth:
-            scope.atomics.pop(thread, None)
+            self._await_device()
+        gate.atomics[thread] = depth + 1
+        if gate.stopping and not depth:
+            gate.atomics.pop(thread, None)
             raise RankShouldRestart
 
     def __exit__(self, kind: object, error: object, frames: object) -> None:
-        atomics, thread = self._attempt.scope.atomics, get_ident()
+        atomics, thread = self._gate.atomics, get_ident()
         if (depth := atomics.get(thread, 0)) > 1:
             atomics[thread] = depth - 1
         else:
             atomics.pop(thread, None)
 
 
-class _Excused:
-    __slots__ = ("_attempt",)
+class _Unprotected:
+    """The block of `disable_hang_protection()`."""
 
-    def __init__(self, attempt: _Attempt) -> None:
-        self._attempt = attempt
+    __slots__ = ("_count",)
+
+    def __init__(self, count: Callable[[int], None]) -> None:
+        self._count = count
 
     def __enter__(self) -> None:
-        self._attempt.excuse(+1)
+        self._count(+1)
 
     def __exit__(self, *exception: object) -> None:
-        self._attempt.excuse(-1)
+        self._count(-1)
 
 
 class _Section:
-    __slots__ = ("_call", "_name", "_opened")
+    """The block of `section()`."""
 
-    def __init__(self, call: CallWrapper, name: str) -> None:
-        self._call, self._name = call, name
+    __slots__ = "_close", "_name", "_open", "_opened"
+
+    def __init__(
+        self, name: str, open: Callable[[str], bool], close: Callable[[str], None]
+    ) -> None:
+        self._name, self._open, self._close = name, open, close
 
     def __enter__(self) -> None:
-        self._opened = self._call._open(self._name)
+        self._opened = self._open(self._name)
 
     def __exit__(self, kind: object, error: object, frames: object) -> None:
         if self._opened:
-            self._call.end_section(self._name)
+            self._close(self._name)

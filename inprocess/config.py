@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import attrs
 
-from inprocess._text import values
+from inprocess._text import fault_plan, values
 
 __all__ = ["FaultToleranceConfig", "TimeoutDumpConfig"]
 
@@ -190,6 +190,9 @@ class FaultToleranceConfig:
         "An uncaught exception is logged, and exits without waiting for threads.",
     )
     log_level: int = _option("INFO", values.log_level, "Of the logger `inprocess`.")
+    fail_gloo_waits: bool = _option(
+        True, values.flag, "Calls into Gloo's objects to end the waits that closed sockets do not."
+    )
     numa_bind: bool = _option(False, values.flag, "Runs on the CPUs of the GPU's NUMA node.")
     numa_bind_strict: bool = _option(True, values.flag, "With `numa_bind`, binds memory too.")
     interface: str | None = _maybe(
@@ -276,8 +279,6 @@ class FaultToleranceConfig:
         if self.attribution_endpoint and not self.log_file:
             raise ValueError("attribution_endpoint needs log_file: the path of the job's log.")
         if self.inject:
-            from inprocess._text import fault_plan
-
             fault_plan.parse(self.inject)
         soft, hard = self.soft_timeout, self.hard_timeout
         if soft is not None and hard is not None and hard <= soft:

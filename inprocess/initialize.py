@@ -23,7 +23,7 @@ class RetryController(Initialize):
     min_active_world_size: int = attrs.field(default=1, validator=at_least(0))
 
     def __call__(self, state: State) -> State:
-        used = state.iteration - state._planned_restarts
+        used = state.iteration - state.planned_restarts
         if self.max_iterations is not None and used >= self.max_iterations:
             raise RestartAbort(f"all {self.max_iterations} attempts of max_iterations are used up")
         if state.world_size < self.min_world_size:

@@ -22,10 +22,12 @@ __all__ = [
 
 @attrs.define(eq=False, slots=False)
 class _Printer:
+    """Prints state lines on the rank that speaks for the job."""
+
     special_rank: int | None = None
 
     def _print(self, state: State, *lines: str) -> State:
-        for line in lines if state._speaks else ():
+        for line in lines if state.speaks else ():
             print(f"[NestedRestarter] name=[InProcess] state={line}\n", end="", flush=True)
         return state
 
@@ -36,7 +38,7 @@ class NestedRestarterHandlingCompleted(_Printer, Initialize):
     def __call__(self, state: State) -> State:
         if state.iteration == 0:
             return self._print(state, "initialize")
-        missed = ["handling stage=starting"] if state._speaker_was_lost else []
+        missed = ["handling stage=starting"] if state.speaker_was_lost else []
         return self._print(state, *missed, "handling stage=completed")
 
 

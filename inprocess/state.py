@@ -9,6 +9,8 @@ __all__ = ["FrozenState", "Mode", "Restart", "State"]
 
 
 class Mode(enum.Enum):
+    """A rank's part in an attempt."""
+
     INITIALIZED = enum.auto()
     """No rank has been assigned yet."""
     ACTIVE = enum.auto()
@@ -35,9 +37,10 @@ class State:
     """What this rank raised by itself. An error that another rank's fault caused is not shown."""
     fault_count: int = 0
     """How many attempts this rank has ended."""
-    _planned_restarts: int = attrs.field(default=0, repr=False)
-    _speaks: bool = attrs.field(default=False, repr=False)
-    _speaker_was_lost: bool = attrs.field(default=False, repr=False)
+    # The rest is for the stock hooks, and is not public.
+    planned_restarts: int = attrs.field(default=0, repr=False)
+    speaks: bool = attrs.field(default=False, repr=False)
+    speaker_was_lost: bool = attrs.field(default=False, repr=False)
 
 
 FrozenState = State

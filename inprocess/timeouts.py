@@ -1,75 +1,58 @@
 """The heartbeat and section limits in force, and learning them from what was observed."""
 
 import json
-import math
-import time
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
-from typing import Any, Protocol
-
-import attrs
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 from inprocess._text import values
+from inprocess._watchdog.limits import (
+    HEARTBEAT,
+    INITIAL,
+    OUTSIDE,
+    SECTIONS,
+    SETTINGS,
+    Intervals,
+    Limits,
+)
 from inprocess.config import FaultToleranceConfig
 
 __all__ = ["Timeouts"]
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
-INITIAL, HEARTBEAT = "initial_rank_heartbeat_timeout", "rank_heartbeat_timeout"
-SECTIONS, OUTSIDE = "rank_section_timeouts", "rank_out_of_section_timeout"
 _SHORTEST_LEARNED = 0.1
 
-Intervals = dict[str, float]
-"""By option name, or by ":" and a section's name."""
 
-
-class _Ranks(Protocol):
-    def reduce(self, value: str, combine: Callable[[list[str]], str]) -> str: ...
-    def limits_changed(self) -> None: ...
-
-
-def _parsed(timeouts: "Timeouts", field: "attrs.Attribute[Any]", value: Any) -> Any:
-    parse = getattr(attrs.fields(FaultToleranceConfig), field.name).metadata["parse"]
-    value = values.named(field.name, value, parse)
-    value = MappingProxyType(value) if field.name == SECTIONS else value
-    timeouts._changed_at = time.monotonic()
-    object.__setattr__(timeouts, field.name, value)
-    if field.name in (SECTIONS, OUTSIDE):
-        timeouts._limits_sections |= bool(value)
-    if timeouts._ranks:
-        timeouts._ranks.limits_changed()
-    return value
-
-
-def _setting() -> Any:
-    return attrs.field(on_setattr=_parsed)
-
-
-@attrs.define(eq=False, init=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
 class Timeouts:
     """`call.timeouts`. Assigning to a limit takes effect at once, and lasts across restarts."""
 
-    initial_rank_heartbeat_timeout: float | None = _setting()
-    rank_heartbeat_timeout: float | None = _setting()
-    rank_section_timeouts: Mapping[str, float | None] = _setting()
-    rank_out_of_section_timeout: float | None = _setting()
-    num_warmup_iterations: int = _setting()
-    _safety_factor: float = attrs.field(repr=False)
-    _seen: Intervals = attrs.field(repr=False)
-    _longest_beat: float = attrs.field(repr=False)
-    _limits_sections: bool = attrs.field(repr=False)
-    """These two spare most pings and sections any further look."""
-    _learned: Intervals = attrs.field(repr=False)
-    _changed_at: float = attrs.field(repr=False)
-    _ranks: _Ranks | None = attrs.field(repr=False)
+    __slots__ = "__weakref__", "_learned", "_limits", "_safety_factor"
 
-    def __init__(self, config: FaultToleranceConfig) -> None:
-        self._ranks, self._seen, self._learned = None, {}, {}
-        self._longest_beat, self._limits_sections = -1.0, False
-        self._safety_factor = config.safety_factor
-        for name in (INITIAL, HEARTBEAT, SECTIONS, OUTSIDE, "num_warmup_iterations"):
-            setattr(self, name, getattr(config, name))
-        self._changed_at = 0.0
+    class _Setting(Generic[T]):
+        """An attribute that reads and sets the limit of its name."""
+
+        def __set_name__(self, owner: type, name: str) -> None:
+            self._name = name
+
+        def __get__(self, timeouts: "Timeouts | None", owner: type) -> T:
+            return getattr(timeouts._limits, self._name) if timeouts else self  # type: ignore[return-value]
+
+        def __set__(self, timeouts: "Timeouts", value: object) -> None:
+            timeouts._limits.set(self._name, value)
+
+    initial_rank_heartbeat_timeout = _Setting[float | None]()
+    rank_heartbeat_timeout = _Setting[float | None]()
+    rank_section_timeouts = _Setting[Mapping[str, float | None]]()
+    rank_out_of_section_timeout = _Setting[float | None]()
+    num_warmup_iterations = _Setting[int]()
+
+    def __init__(self, config: FaultToleranceConfig, limits: Limits | None = None) -> None:
+        self._limits, self._safety_factor = limits or Limits(config), config.safety_factor
+        self._learned: Intervals = {}
+
+    def __repr__(self) -> str:
+        return f"Timeouts({', '.join(f'{name}={getattr(self, name)!r}' for name in SETTINGS)})"
 
     def learn(self) -> None:
         """Sets each limit from the longest interval that any rank has seen since the last call.
@@ -77,10 +60,10 @@ class Timeouts:
         That is multiplied by `safety_factor`, and averaged with the value learned before. Every
         active rank must call this.
         """
-        assert self._ranks is not None
-        mine, self._seen = json.dumps([self._seen, self._learned]), {}
-        self._longest_beat = -1.0
-        seen, before = json.loads(self._ranks.reduce(mine, _longest))
+        limits = self._limits
+        assert limits.reduce is not None
+        mine, limits.seen, limits.longest_beat = json.dumps([limits.seen, self._learned]), {}, -1.0
+        seen, before = json.loads(limits.reduce(mine, _longest))
         if not any(key.startswith(":") for key in seen):
             seen.pop(OUTSIDE, None)
         for key, interval in seen.items():
@@ -110,16 +93,6 @@ class Timeouts:
         self._learned = {key: values.named(key, value, values.delay) for key, value in learned}
         for name in limits:
             setattr(self, name, getattr(checked, name))
-
-    def _observe_ping(self, interval: float, first: bool) -> None:
-        key = INITIAL if first else HEARTBEAT
-        self._seen[key] = max(interval, self._seen.get(key, 0.0))
-        self._longest_beat = self._seen.get(HEARTBEAT, -1.0)
-
-    def _shortest(self) -> float:
-        limits = [self.initial_rank_heartbeat_timeout, self.rank_heartbeat_timeout]
-        limits += [self.rank_out_of_section_timeout, *self.rank_section_timeouts.values()]
-        return min(filter(None, limits), default=math.inf)
 
 
 def _longest(reports: list[str]) -> str:

@@ -14,6 +14,7 @@ from inprocess._launch.variables import Launch
 from inprocess._membership.protocol.rules import Rules
 from inprocess._os.environment import Environment
 from inprocess._restart import binding
+from inprocess._restart.setup import Setup
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
@@ -107,15 +108,9 @@ class Wrapper:
 
     def _run(self, function: Callable[[CallWrapper], Any]) -> Any:
         config = self._configure()
-        if not config.enabled:
-            from inprocess._restart.plain import PlainAttempt
+        from inprocess._restart import plain, worker  # They import torch, as a launcher must not.
 
-            if config.inject:
-                _log.warning("inprocess: no injected fault fires, since enabled is off.")
-            return PlainAttempt(Launch.read(os.environ), config, self._policies).run(function)
-        from inprocess._restart import loop, worker
-
-        setup = worker.Setup(
+        setup = Setup(
             config=config,
             launch=Launch.read(os.environ),
             hooks=self._hooks,
@@ -124,13 +119,17 @@ class Wrapper:
             store_kwargs=self._store_kwargs,
             journal_callback=self._callback,
         )
+        if not config.enabled:
+            if config.inject:
+                _log.warning("inprocess: no injected fault fires, since enabled is off.")
+            return plain.run(setup, function)
         pid = os.getpid()
         if _calls.setdefault(pid, setup) is not setup:
             raise RestartError(
                 "A wrapped call is running in this process. Wrap only the outermost."
             )
         try:
-            return loop.run(setup, function)
+            return worker.run(setup, function)
         finally:
             del _calls[pid]
 

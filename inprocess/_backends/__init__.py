@@ -1,1 +1,7 @@
-"""The communication back ends behind one interface, and the process groups that use them."""
+"""The communication back ends, behind the interface in `backend.py`, and their groups."""
+
+from inprocess._backends.backend import Backend
+from inprocess._backends.gloo import Gloo
+from inprocess._backends.nccl import Nccl
+
+BACKENDS: list[type[Backend]] = [Gloo, Nccl]

@@ -1,5 +1,6 @@
 """Process groups that torch's registry does not know of."""
 
+import functools
 import hashlib
 import operator
 from collections import Counter
@@ -13,13 +14,19 @@ import torch.distributed as dist
 _TIMEOUT = timedelta(minutes=30)
 
 
+Adopt = Callable[[Callable[[], dist.ProcessGroup]], dist.ProcessGroup]
+
+
 class GroupMaker:
-    """One rendezvous for each group, under a prefix that its members derive from their list."""
+    """Makes groups, each under a prefix of the store that its members derive from their list.
+
+    `adopt` is given the function that builds a group, and returns that group.
+    """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, track: Callable[[dist.ProcessGroup], None]
+        self, store: Callable[[], dist.Store], rank: int, size: int, adopt: Adopt = operator.call
     ) -> None:
-        self._store, self._rank, self._size, self._track = store, rank, size, track
+        self._store, self._rank, self._size, self._adopt = store, rank, size, adopt
         self._made: Counter[tuple[int, ...]] = Counter()
 
     def make(self, ranks: Iterable[int], backend: str | None) -> dist.ProcessGroup | None:
@@ -32,12 +39,8 @@ class GroupMaker:
         self._made[members] += 1
         name = f"stateless-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
         name += f"-{self._made[members]}"
-        store, rank = dist.PrefixStore(name, self._store), members.index(self._rank)
-        group: Any = dist.ProcessGroup(store, rank, len(members))
-        _attach(group, backend, store)
-        group._set_group_name(name)
-        self._track(group)
-        return group  # type: ignore[no-any-return]
+        store, rank = dist.PrefixStore(name, self._store()), members.index(self._rank)
+        return self._adopt(functools.partial(_build, name, backend, store, rank, len(members)))
 
 
 def _choose(backend: str | None) -> str:
@@ -49,15 +52,18 @@ def _choose(backend: str | None) -> str:
     return backend
 
 
-def _attach(group: Any, name: str, store: dist.Store) -> None:
+def _build(title: str, name: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    group = dist.ProcessGroup(store, rank, size)
     backend: Any
     if name == "gloo":
-        backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), _TIMEOUT)
+        backend = dist.ProcessGroupGloo(store, rank, size, _TIMEOUT)
     else:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
-        backend = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
+        backend = dist.ProcessGroupNCCL(store, rank, size, options)
     kind = getattr(dist.ProcessGroup.BackendType, name.upper())
     group._set_default_backend(kind)
     for device in ("cpu", "cuda") if name == "gloo" else ("cuda",):
         group._register_backend(torch.device(device), kind, backend)
+    group._set_group_name(title)  # type: ignore[arg-type]
+    return group

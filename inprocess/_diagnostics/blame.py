@@ -4,16 +4,16 @@ import hashlib
 import logging
 import math
 import re
+import time
 import traceback
 from types import FrameType, TracebackType
 from typing import Literal
 
 from inprocess import _text
-from inprocess._backends import nccl
 from inprocess._diagnostics import errors, stacks
 from inprocess._diagnostics.origin import is_ours
 from inprocess._membership.protocol import messages as m
-from inprocess._watchdog.interrupt import RankShouldRestart, history, stack
+from inprocess._watchdog.interrupt import RankShouldRestart, history
 from inprocess._watchdog.scope import CancelScope
 
 _log = logging.getLogger("inprocess")
@@ -27,7 +27,10 @@ def is_secondary(error: BaseException) -> bool:
 
 
 class Evidence:
-    """`ambient` is the exception that the wrapper's caller was handling, which is no evidence."""
+    """What this rank saw of the end of one attempt, for its report to the coordinator.
+
+    `ambient` is the exception that the wrapper's caller was handling, which is no evidence.
+    """
 
     def __init__(self, attempt: int, me: m.Peer, ambient: BaseException | None) -> None:
         self.kind: m.Ending = "none"
@@ -38,22 +41,36 @@ class Evidence:
         self._doing: Literal["nothing", "work", "waiting", "returned"] = "nothing"
         self._where: list[traceback.FrameSummary] = []
         self._explained = False
+        self._stopped_at = math.inf
 
-    def observe(self, frame: FrameType, covered: bool) -> None:
+    def note_stop(self) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic())
+
+    def seconds_since_stop(self) -> float:
+        return max(0.0, time.monotonic() - self._stopped_at)
+
+    def history(self, error: BaseException) -> list[BaseException]:
+        return history(error, self._ambient)
+
+    def observe(self, stack: list[FrameType], waiting: bool) -> None:
         """Notes where user code stood when it was told to stop."""
-        if covered or errors.is_waiting(frame) or nccl.device_is_busy():
+        if waiting:
             self._doing = "waiting"
         elif self._doing == "nothing":
             self._doing = "work"
-        frames = ((entry, entry.f_lineno) for entry in stack(frame))
+        frames = ((frame, frame.f_lineno) for frame in stack)
         self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
 
     def returned(self) -> None:
         self._doing = "returned"
 
     def caught(self, error: BaseException, scope: CancelScope) -> None:
-        """Frameworks convert exceptions and `finally` blocks add their own: the oldest decides."""
-        self._caught, chain = error, history(error, self._ambient) or [error]
+        """Notes what the function raised.
+
+        Handlers add exceptions of their own; the oldest decides.
+        """
+        self.note_stop()
+        self._caught, chain = error, self.history(error) or [error]
         first = next((index for index, link in enumerate(chain) if is_secondary(link)), None)
         if first is None:
             late = scope.begun and not any(link is scope.handling for link in chain)
@@ -98,6 +115,7 @@ class Evidence:
             unnoticed=scope.limit.seconds
             if scope.stalled and scope.limit and scope.limit.seconds < math.inf
             else 0.0,
+            unwinding=self.seconds_since_stop(),
         )
 
     def explain(self, hung: bool = False) -> None:
@@ -112,7 +130,7 @@ class Evidence:
             _log.error("%s was here (most recent call last):\n%s", title, lines)
 
     def trace(self) -> str:
-        """For the journal. Empty for a rank that only waited, since few of those are blamed."""
+        """The traceback for the journal. Empty for a rank that only waited."""
         if self.error is not None and self.kind in ("raised", "late"):
             frames = _their_frames(self.error)
             text = "".join(traceback.format_exception(type(self.error), self.error, frames))
@@ -127,7 +145,7 @@ class Evidence:
         return "".join(traceback.format_list(theirs)).rstrip()
 
     def release_frames(self) -> None:
-        """A traceback keeps every local alive, the model among them. It still prints after this."""
+        """Clears the locals that a traceback keeps alive, the model among them."""
         pending, seen = [self._caught], {id(self._ambient)}
         while pending:
             if (link := pending.pop()) is not None and id(link) not in seen:
@@ -137,7 +155,7 @@ class Evidence:
                 pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
 
     def forget(self) -> bool:
-        """Even without their locals, frames hold closures. Returns whether there were any."""
+        """Drops the exception, whose frames hold closures. Returns whether there was one."""
         held = self._caught is not None
         self._caught = self.error = None
         return held
@@ -151,7 +169,7 @@ def _their_frames(error: BaseException) -> TracebackType | None:
 
 
 def _signature(error: BaseException) -> str:
-    """Equal for the same type, line and message."""
+    """A digest that is equal for the same type, line and message."""
     frames = list(traceback.walk_tb(error.__traceback__))
     place = [(frame.f_code.co_filename, line) for frame, line in frames[-1:]]
     message = _text.message_of(error)

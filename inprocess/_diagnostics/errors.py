@@ -10,20 +10,17 @@ import torch
 import torch.distributed as dist
 
 from inprocess import _text
-from inprocess._backends import stateless
-from inprocess._backends.gloo import ABORTED
-from inprocess._torch import stores
+from inprocess._backends import BACKENDS, stateless
+from inprocess._torch import store_hooks, stores
 
-_BROKEN = re.compile(
-    rf"gloo/transport/|Gloo connectFullMesh failed|{ABORTED}|NCCL (error|communicator was aborted)"
-    r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
-)
+_BROKEN = re.compile("|".join(backend.BROKEN for backend in BACKENDS))
 _TIMED_OUT = re.compile("Timed out|wait timeout|barrier_timeout")
 _NO_MEMORY = re.compile("out of memory|DefaultCPUAllocator: can't allocate memory")
 _TORCH = os.path.dirname(torch.__file__)
 _WAITS = (
     *(os.path.join(_TORCH, part) for part in ("distributed", "nn/parallel", "autograd", "futures")),
     stores.__file__,
+    store_hooks.__file__,
     stateless.__file__,
 )
 

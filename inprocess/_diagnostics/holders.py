@@ -7,11 +7,11 @@ was rejected: it does not see frozen objects, and a script's globals are frozen.
 import gc
 import os
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 
 from inprocess._diagnostics.origin import is_library, is_ours
+from inprocess._os import introspection
 
 _Root = tuple[str, object]
 
@@ -62,12 +62,12 @@ def _globals(names: dict[str, object], place: str) -> Iterator[_Root]:
 
 def _locals() -> Iterator[_Root]:
     """Outermost first: inner frames mostly hold what was passed to them."""
-    for innermost in sys._current_frames().values():
-        for frame, _ in reversed(list(traceback.walk_stack(innermost))):
+    for innermost in introspection.innermost_frames().values():
+        for frame in reversed(introspection.callers(innermost)):
             code = frame.f_code
             if not is_library(code.co_filename) and code.co_name != "<module>":
                 place = f"{code.co_name}() in {os.path.basename(code.co_filename)}"
-                for name, value in list(frame.f_locals.items()):
+                for name, value in introspection.variables(frame).items():
                     yield f"the variable `{name}` of {place}", value
 
 

@@ -12,9 +12,11 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 
 from inprocess import _text
 from inprocess._diagnostics.origin import is_library
+from inprocess._os import introspection
 from inprocess._os.threads import call_within
 from inprocess._torch import flight_recorder
 from inprocess.config import TimeoutDumpConfig
@@ -65,10 +67,15 @@ def dump(config: TimeoutDumpConfig, name: str, title: str, sharers: int) -> None
 def _python_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return "\n".join(
-        f"Thread {names.get(ident, ident)}\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
+        f"Thread {names.get(ident, ident)}\n{_format(frame)}"
+        for ident, frame in introspection.innermost_frames().items()
         if not names.get(ident, "").startswith("inprocess-")
     )
+
+
+def _format(innermost: FrameType) -> str:
+    frames = [(frame, frame.f_lineno) for frame in reversed(introspection.callers(innermost))]
+    return "".join(traceback.StackSummary.extract(frames).format())
 
 
 def _native_stacks(seconds: float) -> str:

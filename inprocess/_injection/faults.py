@@ -9,8 +9,8 @@ import time
 
 import torch
 
-from inprocess._backends import nccl
 from inprocess._text.fault_plan import Fault
+from inprocess._torch import cuda
 
 SIGNALS = {
     "kill": signal.SIGKILL,
@@ -22,7 +22,7 @@ _FOR_EVER = 1e8
 
 
 class InjectedFault(RuntimeError):
-    pass
+    """What the kind `exception` raises."""
 
 
 def inject(fault: Fault, attempt: int) -> None:
@@ -42,7 +42,7 @@ def inject(fault: Fault, attempt: int) -> None:
         case "gpu-error":
             torch.zeros(1, device="cuda")[torch.tensor([1], device="cuda")].item()
         case "gpu-hang":
-            nccl.occupy_device()
+            cuda.occupy()
         case kind:
             os.kill(os.getpid(), SIGNALS[kind])
 

@@ -3,26 +3,30 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import attrs
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inprocess._injection import faults
-from inprocess._restart.attempt import Function
-from inprocess._restart.worker import Setup, Worker, log
+from inprocess._launch.variables import Launch
+from inprocess._membership.protocol.messages import Peer
+from inprocess._reporting.reporter import Reporter
 from inprocess._text.fault_plan import Fault, parse
-from inprocess.call import CallWrapper
+from inprocess._watchdog.interrupt import Interrupter
+from inprocess.compose import Step
 from inprocess.exception import HealthCheckError
+from inprocess.health_check._monitor import Monitor
 from inprocess.state import State
 
+_log = logging.getLogger("inprocess")
 _FROM_ANY_THREAD = {*faults.SIGNALS, "segfault", "health"}
 _FATAL = {"kill", "term", "stop", "segfault", "abort", "gil"}
 _fired: dict[int, set[str]] = {}
@@ -30,32 +34,41 @@ _fired: dict[int, set[str]] = {}
 
 
 class Injector:
-    def __init__(self, setup: Setup) -> None:
-        self._me, self._size = setup.launch.rank, setup.launch.world_size
-        faults = parse(setup.config.inject or "", self._size)
-        if (
-            gpu := [f for f in faults if f.kind.startswith("gpu")]
-        ) and not torch.cuda.is_available():
+    """Watches steps, phases and the clock for the triggers of a plan."""
+
+    def __init__(self, plan: str, launch: Launch) -> None:
+        self._me, self._size = launch.rank, launch.world_size
+        planned = parse(plan, self._size)
+        gpu = [fault for fault in planned if fault.kind.startswith("gpu")]
+        if gpu and not torch.cuda.is_available():
             raise ValueError(f"inject={gpu[0].text!r}: there is no GPU.")
         self._fired = _fired.setdefault(os.getpid(), set())
-        self._faults = [fault for fault in faults if fault.rank in (None, self._me)]
+        self._faults = [fault for fault in planned if fault.rank in (None, self._me)]
         self._due: list[Fault] = []
         """These wait for the function's thread."""
-        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._closing = threading.Event()
         self._clock = threading.Thread(target=self._keep_time, name="inprocess-inject", daemon=True)
         self._iteration = self._pings = self._updates = 0
         self._in_function = False
 
-    def with_hooks(self, setup: Setup) -> Setup:
-        hooks = dict(setup.hooks)
+    def with_hooks(self, given: Mapping[str, tuple[Step, ...]]) -> dict[str, tuple[Step, ...]]:
+        hooks = dict(given)
         for name in "abort", "finalize", "health_check", "initialize":
             hooks[name] = functools.partial(self._at_phase, name.replace("_", "-")), *hooks[name]
-        return attrs.evolve(setup, hooks=hooks)
+        return hooks
 
     @contextlib.contextmanager
-    def running(self, rank: Worker) -> Iterator[None]:
-        self._rank, self._restarting = rank, False
-        if rank.rendezvous.me.rank != self._me:  # A replacement is spared what struck the first.
+    def running(
+        self,
+        me: Peer,
+        interrupter: Interrupter,
+        reporter: Reporter,
+        monitor: Monitor,
+        attempt_runs: Callable[[], bool],
+    ) -> Iterator[None]:
+        self._name, self._interrupter, self._reporter = str(me), interrupter, reporter
+        self._monitor, self._attempt_runs, self._restarting = monitor, attempt_runs, False
+        if me.rank != self._me:  # A replacement is spared what struck the first.
             self._faults = [fault for fault in self._faults if fault.rate]
         with contextlib.ExitStack() as stack:
             if any(fault.step is not None for fault in self._faults):
@@ -68,8 +81,8 @@ class Injector:
                     self._clock.join()
                 self._report_unfired("never fired")
 
-    def around(self, function: Function) -> Function:
-        def rehearsed(call: CallWrapper) -> Any:
+    def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def injected(call: Any) -> Any:
             vars(call)["ping"] = functools.partial(self._ping, call.ping)
             self._in_function = True
             try:
@@ -77,7 +90,7 @@ class Injector:
             finally:
                 self._in_function = False
 
-        return rehearsed
+        return injected
 
     def _waiting(self) -> list[Fault]:
         return [fault for fault in self._faults if fault.text not in self._fired]
@@ -108,7 +121,7 @@ class Injector:
                 self._fire(fault)
 
     def _keep_time(self) -> None:
-        began, interrupter = time.monotonic(), self._rank.guard.interrupter
+        began, interrupter = time.monotonic(), self._interrupter
         times = {fault: self._times(fault) for fault in self._waiting()}
         ahead = {fault: next(found, math.inf) for fault, found in times.items()}
         while self._due or any(at < math.inf for at in ahead.values()):
@@ -135,23 +148,21 @@ class Injector:
                     yield at
 
     def _fire_due(self) -> None:
-        attempt = self._rank.attempt
-        if self._due and self._in_function and attempt and not attempt.stopping:
+        if self._due and self._in_function and self._attempt_runs():
             self._fire(self._due.pop(0))
 
     def _fire(self, fault: Fault) -> None:
-        rank = self._rank
         self._fired.add(fault.text)
-        log.warning("inprocess: injecting %r into %s.", fault.text, rank.rendezvous.me)
-        rank.reporter.injected(self._iteration, self._me, fault.text)
+        _log.warning("inprocess: injecting %r into %s.", fault.text, self._name)
+        self._reporter.injected(self._iteration, self._me, fault.text)
         if fault.kind in _FATAL and not fault.duration:
             self._report_unfired("has not fired, and this rank may now be lost")
         if fault.kind == "health":
-            rank.health.condemn(HealthCheckError(f"injected by {fault.text}"))
+            self._monitor.condemn(HealthCheckError(f"injected by {fault.text}"))
         else:
             faults.inject(fault, self._iteration)
 
     def _report_unfired(self, verdict: str) -> None:
         for fault in self._waiting():
             if fault.rank is not None:
-                log.warning("inprocess: the injected fault %r %s.", fault.text, verdict)
+                _log.warning("inprocess: the injected fault %r %s.", fault.text, verdict)

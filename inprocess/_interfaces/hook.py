@@ -6,7 +6,7 @@ from inprocess.state import State
 
 
 class Hook(abc.ABC):
-    """Subclassing is optional: any callable that takes a `State` is a hook."""
+    """The base of the user's hooks. Any callable that takes a `State` will do as well."""
 
     @abc.abstractmethod
     def __call__(self, state: State) -> State | None: ...

@@ -9,9 +9,17 @@ from inprocess._text.values import whole_number
 
 MOST_RANKS = 1 << 20
 
+# What `inprocess run` tells its ranks.
+STATUS_FILE = "_INPROCESS_STANDING_FILE"
+KEPT = "_INPROCESS_KEPT"
+REPLACES = "_INPROCESS_REPLACES"
+"""For a replacement, the file in which its launcher keeps the job's address."""
+
 
 @attrs.frozen
 class Launch:
+    """This process's rank, the world size and rank 0's address, as launched."""
+
     rank: int = 0
     world_size: int = 1
     master: tuple[str, int] | None = None

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from inprocess._os import sockets
+from inprocess._os.threads import poll
 from inprocess.exception import RestartError, TimeoutError
 
 _POD_PATIENCE = 120.0
@@ -146,11 +147,8 @@ def answers(address: str, port: int, timeout: float) -> bool:
 
 
 def wait_until_listening(address: str, port: int, timeout: float) -> None:
-    began = time.monotonic()
-    while not answers(address, port, min(timeout, 2)):
-        if (waited := time.monotonic() - began) >= timeout:
-            raise TimeoutError(
-                f"rank 0 did not show up: nothing listened on port {port} of {address} "
-                f"for {timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
-            )
-        time.sleep(min(0.005 + waited / 10, 0.25))
+    if not poll(lambda: answers(address, port, min(timeout, 2)), timeout, 0.25):
+        raise TimeoutError(
+            f"rank 0 did not show up: nothing listened on port {port} of {address} "
+            f"for {timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
+        )

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 
 class Environment:
+    """Sets variables, and puts the first values back."""
+
     def __init__(self) -> None:
         self._before: dict[str, str | None] = {}
 
@@ -23,7 +25,7 @@ class Environment:
 
 
 class InheritedVariables:
-    """Unpickled in another process, it gives that one these variables as they are here."""
+    """Gives the process that unpickles it these variables as they are here."""
 
     def __init__(self, *names: str) -> None:
         self._variables = {name: os.environ[name] for name in names if name in os.environ}

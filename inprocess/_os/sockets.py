@@ -1,54 +1,50 @@
-"""Inspects and shuts down descriptors that C++ code owns.
-
-Python's `socket` is no help here: wrapping a descriptor may switch it to non-blocking mode.
-"""
+"""Inspects and shuts down sockets that C++ code owns."""
 
 import contextlib
-import ctypes
 import os
 import socket
-import sys
 from collections.abc import Callable, Iterable
 
-_libc = ctypes.PyDLL(None)  # None of these calls blocks, so handing the GIL over would only cost.
-_Address = ctypes.c_char * 28  # A `sockaddr_in6`.
+
+class _Borrowed(socket.SocketType):
+    """A socket object that neither closes its descriptor nor changes its mode."""
+
+    def __init__(self, fd: int) -> None:
+        # With this flag, Python does not apply `socket.setdefaulttimeout()` to it.
+        super().__init__(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+
+    def __del__(self) -> None:
+        self.detach()
 
 
 def descriptors() -> list[int]:
-    """Of every kind. What follows answers `None` for any that is not an internet socket."""
+    """The open descriptors. What follows answers `None` for any but an internet socket."""
     return list(map(int, os.listdir("/proc/self/fd")))
 
 
-def _endpoint(ask: Callable[..., int], fd: int) -> tuple[str, int] | None:
-    if ask(fd, address := _Address(), ctypes.byref(ctypes.c_uint(len(address)))) != 0:
-        return None
-    raw = address.raw
-    family, port = int.from_bytes(raw[:2], sys.byteorder), int.from_bytes(raw[2:4], "big")
-    if family == socket.AF_INET:
-        return socket.inet_ntoa(raw[4:8]), port
-    if family == socket.AF_INET6:
-        return socket.inet_ntop(family, raw[8:24]).removeprefix("::ffff:"), port
+def peer(fd: int) -> tuple[str, int] | None:
+    with contextlib.suppress(OSError):
+        if (borrowed := _Borrowed(fd)).family in (socket.AF_INET, socket.AF_INET6):
+            address, port, *_ = borrowed.getpeername()
+            return address.removeprefix("::ffff:"), port
     return None
 
 
-def peer(fd: int) -> tuple[str, int] | None:
-    return _endpoint(_libc.getpeername, fd)
-
-
 def listening_port(fd: int) -> int | None:
-    listens, size = ctypes.c_int(), ctypes.byref(ctypes.c_uint(4))
-    _libc.getsockopt(fd, socket.SOL_SOCKET, socket.SO_ACCEPTCONN, ctypes.byref(listens), size)
-    local = _endpoint(_libc.getsockname, fd) if listens else None
-    return local[1] if local else None
+    with contextlib.suppress(OSError):
+        internet = (borrowed := _Borrowed(fd)).family in (socket.AF_INET, socket.AF_INET6)
+        if internet and borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return int(borrowed.getsockname()[1])
+    return None
 
 
 def shut_down(fd: int, still_meant: Callable[[int], bool]) -> None:
-    """The owner may close `fd` and the number be reused, so the check runs on a copy."""
+    """Fails the waits on a socket. Its number may be reused, so the check runs on a copy."""
     with contextlib.suppress(OSError):
         copy = os.dup(fd)
         try:
             if still_meant(copy):
-                _libc.shutdown(copy, socket.SHUT_RDWR)
+                _Borrowed(copy).shutdown(socket.SHUT_RDWR)
         finally:
             os.close(copy)
 

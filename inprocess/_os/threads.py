@@ -1,10 +1,11 @@
-"""Calls that cannot be interrupted, made on a thread that can be abandoned."""
+"""Waits that an interrupt cannot harm, and threads that can be abandoned."""
 
+import collections
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from inprocess.exception import TimeoutError
 
@@ -12,6 +13,16 @@ T = TypeVar("T")
 
 _NAME = "inprocess-call"
 _SLICE = 0.02
+
+
+def poll(condition: Callable[[], object], timeout: float, longest_pause: float = 0.01) -> bool:
+    """Returns whether `condition` came to hold in time. It takes no lock, as an `Event` would."""
+    began = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - began) >= timeout:
+            return False
+        time.sleep(min(0.0005 + waited / 10, longest_pause))
+    return True
 
 
 def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: bool = False) -> T:
@@ -47,8 +58,65 @@ def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: 
 
 
 def await_abandoned(timeout: float) -> None:
-    """A daemon thread that returns from C++ while Python shuts down aborts the process."""
+    """Waits for abandoned calls: one that returns while Python exits aborts the process."""
     deadline = time.monotonic() + timeout
     for thread in threading.enumerate():
         if thread.name == _NAME and thread.is_alive():
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+class Background:
+    """Runs tasks in order, on a thread that exists only while there are any.
+
+    An executor of the standard library would hold up the exit for a task that blocks.
+    """
+
+    def __init__(self, name: str, failed: Callable[[BaseException], None] = lambda _: None) -> None:
+        self._name, self._failed = name, failed
+        self._tasks: collections.deque[Callable[[], object]] = collections.deque()
+        self._lock, self._thread = threading.Lock(), threading.Thread()
+        self._busy = False
+
+    def submit(self, task: Callable[[], object]) -> None:
+        with self._lock:
+            self._tasks.append(task)
+            if not self._busy:
+                self._busy = True
+                self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                self._thread.start()
+
+    def finish(self, timeout: float) -> bool:
+        """Returns whether the tasks ended in time."""
+        if (thread := self._thread).is_alive():
+            thread.join(timeout)
+        return not thread.is_alive()
+
+    def _run(self) -> None:
+        while task := self._next():
+            try:
+                task()
+            except BaseException as error:
+                self._failed(error)
+
+    def _next(self) -> Callable[[], object] | None:
+        with self._lock:
+            self._busy = bool(self._tasks)
+            return self._tasks.popleft() if self._busy else None
+
+
+class Reaper:
+    """Drops objects on background threads, because a group's destructor waits for its threads."""
+
+    NAME = "inprocess-reaper"
+
+    def __init__(self) -> None:
+        self._threads: list[threading.Thread] = []
+
+    def discard(self, remains: list[Any]) -> None:
+        if remains:
+            thread = threading.Thread(target=remains.clear, name=self.NAME, daemon=True)
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def is_idle(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)

@@ -19,7 +19,7 @@ _log = logging.getLogger("inprocess")
 
 
 class Attribution:
-    """One thread, which follows the newest fault: the service keeps one result for a log."""
+    """Follows the newest fault on one thread, since the service keeps one result for a log."""
 
     def __init__(self, config: FaultToleranceConfig, job: str, stop: Callable[[str], None]) -> None:
         self._config, self._job, self._stop = config, job, stop

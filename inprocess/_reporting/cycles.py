@@ -20,6 +20,8 @@ _PATIENCE = 2.0
 
 
 class Cycles:
+    """Writes the cycle files. A write that fails or blocks costs a warning."""
+
     def __init__(self, folder: str, job: str) -> None:
         count = os.environ.get("SLURM_RESTART_COUNT", "")
         self._folder, self._job = Path(folder).absolute(), job

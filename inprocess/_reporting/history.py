@@ -11,6 +11,8 @@ from inprocess._reporting.records import Ended, Ending, Injected, Record, Resume
 
 @attrs.frozen
 class Attempt:
+    """One attempt, as the journal has it."""
+
     started: Started
     resumed: Resumed | None
     end: float
@@ -23,6 +25,8 @@ class Attempt:
 
 @attrs.frozen
 class Restart:
+    """The way from a fault into the next attempt."""
+
     ending: Ending
     into: Attempt
     time: float
@@ -42,6 +46,8 @@ class Restart:
 
 
 class History:
+    """The attempts and restarts of one wrapped call."""
+
     def __init__(self, records: list[Record]) -> None:
         starts = {r.attempt: r for r in records if isinstance(r, Started)}
         resumed = {r.attempt: r for r in records if isinstance(r, Resumed)}

@@ -1,9 +1,8 @@
 """Hands records to the journal and to the user's callback, so that no restart waits for either."""
 
+import functools
 import logging
 import os
-import queue
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,36 +10,39 @@ from typing import Any
 import msgspec
 
 from inprocess import _text
+from inprocess._os.threads import Background
 from inprocess._reporting.records import PATTERN, Record
 
 Callback = Callable[[dict[str, Any]], object]
 
 _PATIENCE = 5.0
+_log = logging.getLogger("inprocess")
 
 
 class Journal:
-    """Each process has a file of its own, since appends from several hosts can mix on NFS."""
+    """One process's journal. Each has its own file, since appends from hosts can mix on NFS."""
 
     def __init__(self, folder: str | None, callback: Callback | None, name: str) -> None:
         self.enabled = bool(folder or callback)
         self._path = Path(folder, PATTERN.replace("*", name)).absolute() if folder else None
-        self._writer = _Worker(self._write, f"cannot write to journal_dir {folder}")
-        self._caller = callback and _Worker(
-            lambda line: callback(msgspec.json.decode(line)), "journal_callback failed"
-        )
+        self._callback = callback
+        self._warn = _warn_once(f"cannot write to journal_dir {folder}")
+        self._warn_of_callback = _warn_once("journal_callback failed")
+        self._writer = Background("inprocess-journal", self._warn)
+        self._caller = Background("inprocess-journal", self._warn_of_callback)
 
     def add(self, record: Record, copy: bool = False) -> None:
-        """A `copy` is of a record that another rank adds too."""
+        """Queues a record. A `copy` is of one that another rank adds too."""
         line = msgspec.json.encode(record) + b"\n"
         if self._path:
-            self._writer.put(line)
-        if self._caller and not copy:
-            self._caller.put(line)
+            self._writer.submit(functools.partial(self._write, line))
+        if self._callback and not copy:
+            self._caller.submit(functools.partial(self._callback, msgspec.json.decode(line)))
 
     def flush(self) -> None:
-        self._writer.finish()
-        if self._caller:
-            self._caller.finish()
+        for worker, warn in (self._writer, self._warn), (self._caller, self._warn_of_callback):
+            if not worker.finish(_PATIENCE):
+                warn(TimeoutError(f"no answer within {_PATIENCE:g} s"))
 
     def _write(self, line: bytes) -> None:
         assert self._path is not None
@@ -51,43 +53,11 @@ class Journal:
             file.write(b"\n" + line if torn else line)
 
 
-class _Worker:
-    """A thread that runs only while there is work."""
+def _warn_once(complaint: str) -> Callable[[BaseException], None]:
+    first = iter([True])
 
-    def __init__(self, action: Callable[[bytes], object], complaint: str) -> None:
-        self._action, self._complaint = action, complaint
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._lock, self._thread = threading.Lock(), threading.Thread()
-        self._busy = self._warned = False
+    def warn(error: BaseException) -> None:
+        if next(first, False):
+            _log.warning("inprocess: %s: %s", complaint, _text.exception(error))
 
-    def put(self, line: bytes) -> None:
-        with self._lock:
-            self._lines.put(line)
-            if not self._busy:
-                self._busy = True
-                self._thread = threading.Thread(target=self._run, name="inprocess-journal")
-                self._thread.daemon = True
-                self._thread.start()
-
-    def finish(self) -> None:
-        if (thread := self._thread).is_alive():
-            thread.join(_PATIENCE)
-        if thread.is_alive():
-            self._warn(f"no answer within {_PATIENCE:g} s")
-
-    def _run(self) -> None:
-        while line := self._next():
-            try:
-                self._action(line)
-            except BaseException as error:
-                self._warn(_text.exception(error))
-
-    def _next(self) -> bytes | None:
-        with self._lock:
-            self._busy = not self._lines.empty()
-            return self._lines.get() if self._busy else None
-
-    def _warn(self, why: str) -> None:
-        if not self._warned:
-            self._warned = True
-            logging.getLogger("inprocess").warning("inprocess: %s: %s", self._complaint, why)
+    return warn

@@ -12,6 +12,8 @@ _LONGEST_LINE = 1 << 26
 
 
 class Culprit(msgspec.Struct, frozen=True):
+    """A launch rank that was blamed."""
+
     rank: int
     host: str
 
@@ -30,6 +32,8 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
+    """One line of the journal."""
+
     version: int = FORMAT_VERSION
     job: str
     call: int
@@ -38,6 +42,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", tag=st
 
 
 class Started(Record, frozen=True):
+    """An attempt has begun."""
+
     active: tuple[int, ...]
     spares: tuple[int, ...]
     hosts: dict[str, tuple[int, ...]]
@@ -45,22 +51,30 @@ class Started(Record, frozen=True):
 
 
 class Resumed(Record, frozen=True):
+    """Its rank 0 has pinged for the first time."""
+
     step: int | None
     steps_lost: int | None
     phases: dict[str, float]
 
 
 class Injected(Record, frozen=True):
+    """A fault was injected."""
+
     rank: int
     fault: str
 
 
 class Ended(Record, frozen=True):
+    """The job has ended."""
+
     completed: bool
     description: str
 
 
 class _Version(msgspec.Struct):
+    """What every version of a record has."""
+
     version: int
 
 
@@ -77,15 +91,15 @@ class Reader:
 
     def __iter__(self) -> Iterator[Record]:
         for path in self.files:
-            with path.open("rb") as file:
-                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
-                    if record := _parse(line.removeprefix(b"\xef\xbb\xbf"), path):
+            with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="\n") as file:
+                for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+                    if record := _parse(line, path):
                         yield record
-                    elif line.strip() and (line.endswith(b"\n") or len(line) == _LONGEST_LINE):
+                    elif line.strip() and (line.endswith("\n") or len(line) == _LONGEST_LINE):
                         self.damaged.append(f"{path.name}:{number}")
 
 
-def _parse(line: bytes, path: Path) -> Record | None:
+def _parse(line: str, path: Path) -> Record | None:
     try:
         if msgspec.json.decode(line, type=_Version).version <= FORMAT_VERSION:
             record: Record = _decode(line)

@@ -1,6 +1,7 @@
 """What a rank says and records about attempts. Most of it falls to rank 0."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -26,6 +27,8 @@ _log = logging.getLogger("inprocess")
 
 
 class Reporter:
+    """Logs the restart line, and feeds the journal, the cycle files and attribution."""
+
     def __init__(
         self,
         config: FaultToleranceConfig,
@@ -47,6 +50,9 @@ class Reporter:
         self._iteration_file = config.checkpoint_iteration_file
         self._attribution: Attribution | None = None
         self._cycle: int | None = None
+        self._pid = os.getpid()
+        self._first_saved: int | None = None
+        self._is_rank_0, self.keeps_journal = False, self.journal.enabled
         if config.attribution_endpoint:
             from inprocess._reporting import attribution
 
@@ -57,6 +63,7 @@ class Reporter:
     def attempt_began(self, plan: m.Plan, start: m.Start, heard_at: float) -> Restart | None:
         cause, restart, connecting = plan.cause, None, time.monotonic() - heard_at
         _log.debug("inprocess: attempt %d begins, as rank %d.", plan.attempt, plan.rank)
+        self._is_rank_0 = plan.rank == 0
         if cause:
             restart = Restart(
                 iteration=cause.attempt,
@@ -73,10 +80,16 @@ class Reporter:
         if self.cycles and plan.census and plan.rank == 0:
             self._cycle = plan.attempt
             self.cycles.begin(plan.attempt, plan.census)
+        self._first_saved = self._saved_iteration(missing=0)
         return restart
 
     def first_ping(self, step: int | None) -> None:
-        if self._awaits_ping and (census := self._awaits_ping[0].census):
+        # A forked child may ping too.
+        if (
+            os.getpid() == self._pid
+            and self._awaits_ping
+            and (census := self._awaits_ping[0].census)
+        ):
             (plan, since), self._awaits_ping = self._awaits_ping, None
             known = step is not None and census.step is not None and not self._iteration_file
             lost = max((census.step or 0) - (step or 0) + 1, 0) if known else None
@@ -97,9 +110,16 @@ class Reporter:
         if self.cycles and cycle is not None:
             self.cycles.end(cycle, seconds_ago)
 
-    def saved_iteration(self, missing: int | None = None) -> int | None:
-        """The integer in `checkpoint_iteration_file`, or `None` if it cannot be read."""
-        if not (path := self._iteration_file):
+    def steps(self, first: int | None, last: int | None) -> tuple[int | None, int | None]:
+        """Where the attempt began and ended: at the pinged steps given, unless a file says."""
+        if not self._iteration_file:
+            return first, last
+        first, self._first_saved = self._first_saved, None
+        return first, self._saved_iteration()
+
+    def _saved_iteration(self, missing: int | None = None) -> int | None:
+        """On rank 0, the integer in `checkpoint_iteration_file`, if that can be read."""
+        if not (path := self._iteration_file) or not self._is_rank_0:
             return None
         try:
             return call_within(lambda: read_iteration(Path(path)), 2.0, "the read")
@@ -161,8 +181,7 @@ def _ending(cause: m.Cause, census: m.Census, elapsed: float, connecting: float)
 def read_iteration(path: Path) -> int:
     with path.open("rb") as file:
         data = file.read(4097)
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()
+    text = data.decode(json.detect_encoding(data), errors="replace").strip()
     if len(data) > 4096 or not re.fullmatch(r"[0-9]{1,18}", text):
         raise ValueError(f"it holds {text[:40]!r}, not one whole number")
     return int(text)

@@ -8,15 +8,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from inprocess._launch.variables import STATUS_FILE
 from inprocess._membership.transport.job_address import JobAddress
-
-FILE = "_INPROCESS_STANDING_FILE"
-KEPT = "_INPROCESS_KEPT"
-REPLACES = "_INPROCESS_REPLACES"
-"""For a replacement, the file in which its launcher keeps the job's job address."""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
+    """How far a worker has come, as its launcher needs to know."""
+
     calls: int = 0
     outcome: Literal["", "completed", "ended", "refused"] = ""
     """Of the last call. `ended` is said of the job, and `refused` of any successor in this rank."""
@@ -38,8 +36,10 @@ def append(path: Path, status: WorkerStatus) -> None:
 
 
 class StatusFile:
+    """Appends each change of status to the launcher's file, if there is one."""
+
     def __init__(self) -> None:
-        self._path = Path(path) if (path := os.environ.get(FILE)) else None
+        self._path = Path(path) if (path := os.environ.get(STATUS_FILE)) else None
         self._lock, self.status = threading.Lock(), WorkerStatus()
         with contextlib.suppress(OSError):
             self.status = read(self._path) if self._path else self.status

@@ -1,31 +1,42 @@
-"""Waiting for a slow rank is no hang: when this rank covers its peers, and when they cover it."""
+"""Waiting for a slow rank is no hang: when this rank extends its peers' timeouts, and they its."""
 
 import math
 import os
 import threading
+from collections.abc import Callable
+from types import FrameType
 
-from inprocess._backends import nccl
 from inprocess._diagnostics import errors
 from inprocess._membership.protocol import messages as m
-from inprocess._restart.worker import Worker
+from inprocess._membership.transport.session import Session
 from inprocess._watchdog.progress import Limit, Progress
+from inprocess._watchdog.watchdog import Watchdog
 
-_EXCUSED, _LONGEST_LIMIT = 1e18, 1e17  # JSON has no infinity.
+_UNLIMITED, _LONGEST_LIMIT = 1e18, 1e17  # JSON has no infinity.
 
 
 class TimeoutExtension:
-    """A cover is as strong as the limit that its rank is within."""
+    """One attempt's extensions. Each is as strong as the limit that its rank is within."""
 
-    def __init__(self, rank: Worker, progress: Progress) -> None:
-        self._rank, self._progress, self._watchdog = rank, progress, rank.guard.watchdog
+    def __init__(
+        self,
+        progress: Progress,
+        watchdog: Watchdog,
+        session: Session,
+        stack: Callable[[], list[FrameType]],
+        backend_waits: Callable[[], bool],
+    ) -> None:
+        self._progress, self._watchdog, self._session = progress, watchdog, session
+        self._stack, self._backend_waits, self._pid = stack, backend_waits, os.getpid()
         self._usual = self._watchdog.soft if self._watchdog.soft < math.inf else self._watchdog.hard
         self._lock = threading.Lock()
         self._given = 0.0
         self._ended = False
 
-    def excuse(self, change: int) -> None:
+    def unprotect(self, change: int) -> None:
+        """Counts a `disable_hang_protection()` block as it opens or closes."""
         if self._is_live():
-            self._watchdog.excuse(self._progress, change)
+            self._watchdog.unprotect(self._progress, change)
             self.review()
 
     def refresh(self) -> None:
@@ -35,46 +46,46 @@ class TimeoutExtension:
 
     def end(self) -> None:
         self._ended = True
-        self._watchdog.excuse(self._progress, -self._progress.excused)
+        self._watchdog.unprotect(self._progress, -self._progress.unprotected)
         self.review()
 
     def review(self) -> None:
         with self._lock:
             given = 0.0 if self._ended else self._giving()
-            self._watchdog.hold(not self._ended and self._is_extended(given))
+            self._watchdog.extend(not self._ended and self._is_extended(given))
             if given != self._given:
                 self._given = given
-                self._rank.session.say(m.Extend(given))
+                self._session.say(m.Extend(given))
+
+    def is_waiting(self, stack: list[FrameType]) -> bool:
+        """Whether the function, which stands at `stack`, waits for other ranks."""
+        shows = self._progress.waits or bool(stack and errors.is_waiting(stack[0]))
+        return shows or self._backend_waits()
 
     def _is_live(self) -> bool:
         """A forked worker has no watchdog and no links."""
-        return os.getpid() == self._rank.guard.pid and not self._ended
+        return os.getpid() == self._pid and not self._ended
 
     def _giving(self) -> float:
-        if self._progress.excused or self._watchdog.debugging:
-            return _EXCUSED
+        if self._progress.unprotected or self._watchdog.debugging:
+            return _UNLIMITED
         if not (limit := self._watchdog.own_limit()):
             return 0.0
-        # A checkpoint has waits of its own. Elsewhere, a rank that waits would cover a hung one.
+        # A checkpoint has waits of its own. Elsewhere, a rank that waits would excuse a hung one.
         long = limit.section not in ("", "step") and limit.seconds > self._usual
-        covers = long or (self._watchdog.is_slow() and not self._is_waiting())
-        return _strength(limit) if covers else 0.0
+        extends = long or (self._watchdog.is_slow() and not self.is_waiting(self._stack()))
+        return _strength(limit) if extends else 0.0
 
     def _is_extended(self, given: float) -> bool:
-        member, limit = self._rank.session.member, self._watchdog.limit()
-        if member.stop or not (offered := member.extension.strength):
+        news, limit = self._session.snapshot, self._watchdog.limit()
+        if news.stop or not (offered := news.extension.strength):
             return False
-        if offered == _EXCUSED:
+        if offered == _UNLIMITED:
             return True
-        if self._is_waiting():
+        if self.is_waiting(self._stack()):
             return offered > given
         # It may be waiting in some way that does not show, unless a section says that it works.
         return not limit.section and offered > max(_strength(limit), self._usual)
-
-    def _is_waiting(self) -> bool:
-        frame = self._rank.guard.interrupter.frame()
-        waiting = self._progress.covered or bool(frame and errors.is_waiting(frame))
-        return waiting or nccl.device_is_busy()
 
 
 def _strength(limit: Limit) -> float:

@@ -12,11 +12,16 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from inprocess._interfaces.participant import Participant
+from inprocess._os import introspection
+
 _WORTH_FREEZING = 20  # Modules imported since the last freeze.
 _FROZEN_BY_PYTHON = 1000  # 3.12 keeps a few hundred immortal objects in the frozen generation.
 
 
-class Collector:
+class Collector(Participant):
+    """Collects garbage. What was there when the call began is frozen until it ends."""
+
     def __init__(self) -> None:
         self._modules = len(sys.modules)
         # Thawing would undo the user's own freeze.
@@ -35,11 +40,14 @@ class Collector:
         finally:
             gc.unfreeze()
 
+    def release(self, aborted: bool) -> None:
+        self.collect()
+
     def collect(self) -> None:
         gc.collect()
         if self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING:
             self._modules = len(sys.modules)
             # A model that a global still holds would be pinned for good by a freeze.
             heavy = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, dist.ProcessGroup
-            if not any(issubclass(kind, heavy) for kind in set(map(type, gc.get_objects()))):
+            if not introspection.instances(*heavy):
                 gc.freeze()

@@ -1,259 +1,318 @@
-"""One process in one wrapped call: its threads, its links and its hooks on torch."""
+"""Builds the parts of one process for one wrapped call, and hands them to the loop."""
 
 import contextlib
 import functools
-import logging
-import math
 import os
-from collections.abc import Callable, Mapping
-from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
-
-from inprocess._backends import nccl
-from inprocess._diagnostics import blame
-from inprocess._launch.variables import Launch
+from inprocess import abort
+from inprocess._backends import BACKENDS
+from inprocess._backends.backend import Host
+from inprocess._backends.groups import ProcessGroups
+from inprocess._backends.unwaited import UnwaitedCollectives
+from inprocess._diagnostics.blame import Evidence
+from inprocess._diagnostics.leaks import Leaks
+from inprocess._launch.variables import MOST_RANKS
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.member import Local, Member
-from inprocess._membership.protocol.rules import Rules
-from inprocess._membership.protocol.timing import Timing
-from inprocess._membership.transport import rendezvous
-from inprocess._membership.transport.job_address import AddressPublisher
+from inprocess._membership.transport.rendezvous import TooLate
 from inprocess._membership.transport.session import Session
-from inprocess._os import forks
+from inprocess._os import addresses, forks, sockets
 from inprocess._os.environment import Environment
-from inprocess._os.threads import await_abandoned, call_within
-from inprocess._reporting.journal import Callback
+from inprocess._os.threads import Reaper, await_abandoned
+from inprocess._reporting.publisher import Publisher
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
-from inprocess._restart import preemption, process
+from inprocess._restart import preemption, process, session
+from inprocess._restart.abort import AttemptAbortHandler
+from inprocess._restart.attempt import Attempt
+from inprocess._restart.entry import Entry, Function
+from inprocess._restart.extension import TimeoutExtension
 from inprocess._restart.garbage import Collector
-from inprocess._restart.runtime import Runtime
-from inprocess._torch.stores import Server
-from inprocess._watchdog.interrupt import history
-from inprocess._watchdog.scope import AbortThread, CancelScope
-from inprocess.compose import Step
-from inprocess.config import FaultToleranceConfig
-from inprocess.exception import TimeoutError
+from inprocess._restart.health import Health
+from inprocess._restart.hooks import Hooks
+from inprocess._restart.loop import RestartLoop
+from inprocess._restart.membership import Membership
+from inprocess._restart.observer import Observer
+from inprocess._restart.participants import Participants
+from inprocess._restart.safe_points import SafePoints
+from inprocess._restart.setup import Setup
+from inprocess._restart.user_resets import UserResets
+from inprocess._torch import cuda
+from inprocess._torch.ddp import DdpWrappers
+from inprocess._torch.loaders import Loaders
+from inprocess._torch.modes import Modes
+from inprocess._torch.patches import Patches
+from inprocess._torch.quiet import Quiet
+from inprocess._torch.resets import Reset, Resets
+from inprocess._torch.saves import Saves
+from inprocess._torch.store_hooks import Stores
+from inprocess._torch.stores import JobStore, StoreHost
+from inprocess._watchdog.abort_thread import AbortThread
+from inprocess._watchdog.limits import Limits
+from inprocess._watchdog.scope import CancelScope
+from inprocess.call import Services
+from inprocess.health_check._leftovers import Leftovers
 from inprocess.health_check._monitor import Monitor
 from inprocess.memory._capture.cache import SnapshotCache
-from inprocess.rank_assignment._chain import Chain, Keys
-from inprocess.rank_assignment._roster import Roster
+from inprocess.memory._keeper import MemoryKeeper, SurvivingWeights
+from inprocess.rank_assignment._chain import Keys
 from inprocess.state import State
 from inprocess.timeouts import Timeouts
 
-T = TypeVar("T")
-
-log = logging.getLogger("inprocess")
 _seen: dict[int, set[str]] = {}
 """By pid, the devices and links that were up in this call or an earlier one."""
 
 
-@attrs.frozen(kw_only=True)
-class Setup:
-    """What the user gave to `Wrapper`."""
-
-    config: FaultToleranceConfig
-    launch: Launch
-    hooks: Mapping[str, tuple[Step, ...]]
-    rules: Rules
-    store_factory: rendezvous.StoreFactory | None
-    store_kwargs: Mapping[str, Any]
-    journal_callback: Callback | None
+def run(setup: Setup, function: Function) -> Any:
+    pid, stack = os.getpid(), contextlib.ExitStack()
+    try:
+        return _Worker(setup, function, stack).loop.run()
+    except TooLate:
+        return None  # As a spare would have.
+    finally:
+        if os.getpid() == pid:  # A child that the function forked may exit through here.
+            stack.close()
 
 
-class Worker:
-    """All that it starts or changes is undone when `stack` closes."""
+class _Worker:
+    """The threads, links and hooks of one process. Closing `stack` undoes them all.
 
-    def __init__(self, setup: Setup, status_file: StatusFile, stack: contextlib.ExitStack) -> None:
-        self.setup, self.status_file, config = setup, status_file, setup.config
-        self.attempt: CancelScope | None = None
-        self.server: Server | None = None
-        self._said_out, self._extension = False, m.Extension()
-        self._shown: tuple[object, ...] = ()
-        process.configure(config, stack)
-        self.timeouts = Timeouts(config)
-        self.torch = Runtime(lambda port: self.rendezvous.vacate(port))
-        self.collector = Collector()
-        self.environment = Environment()
-        stack.callback(await_abandoned, 3.0)
-        stack.callback(self.environment.restore)
-        stack.enter_context(self.collector.running())
-        self.rendezvous = rendezvous.Rendezvous(
-            setup.launch, config, setup.store_factory, setup.store_kwargs, stack
-        )
-        self.environment.set(nccl.environment())
-        stack.enter_context(self.torch.installed())
-        self.cache = stack.enter_context(contextlib.closing(SnapshotCache()))
-        stack.callback(self.close_server)
-        self._session: Session | None = None
-        self.guard = AbortThread(config, lambda: bool(self._session and self._session.behind))
-        stack.enter_context(self.guard.running())
-        self._publisher = stack.enter_context(
-            contextlib.closing(AddressPublisher(config.rendezvous_file))
-        )
-        stack.enter_context(forks.closing(self._descriptors))
-        self.session = self._session = self._open_session()
-        stack.callback(self.disconnect)
-        self.seen = _seen.setdefault(os.getpid(), set(status_file.status.seen))
-        self.health = Monitor(config, self.seen, self.session.say, self.rendezvous.contacts.running)
-        stack.enter_context(self.health.running())
-        if config.preemption_signal:
-            say = functools.partial(self.session.say, m.Preempt())
-            request = functools.partial(self.guard.orders.put, say)
-            stack.enter_context(preemption.handled(config.preemption_signal, request))
-            status_file.update(preemption=int(config.preemption_signal))
-        self.reporter = Reporter(
-            config,
-            self.rendezvous.job_address(()),
-            setup.journal_callback,
-            self._stop_for_good,
+    It only wires the parts together: none of them is given the worker.
+    """
+
+    def __init__(self, setup: Setup, function: Function, stack: contextlib.ExitStack) -> None:
+        self._setup, self._config, self._function, self._stack = (
+            setup,
+            setup.config,
+            function,
             stack,
         )
-        if self.reporter.cycles:
-            self.environment.set({"NVRX_CURRENT_CYCLE_INFO": self.reporter.cycles.link})
+        self._status_file, self._environment = StatusFile(), Environment()
+        self._status_file.update(calls=self._status_file.status.calls + 1, outcome="")
+        self._participants, self._collector, self._quiet = Participants(), Collector(), Quiet()
+        self._reserve, self._limits = sockets.Reserve(), Limits(setup.config)
+        self._timeouts = Timeouts(setup.config, self._limits)
+        self._live_session: Session | None = None
+        ProcessGroups.refuse_existing()
+        hooks, injector = setup.hooks, None
+        if setup.config.inject:
+            from inprocess._injection.injector import Injector
 
-    def call(self, scope: CancelScope, fn: Callable[[], T]) -> T:
-        with self.torch.running_user_code():
-            return scope.call(fn)
-
-    def run_hooks(self, name: str, state: State, scope: CancelScope | None = None) -> None:
-        """Without a scope, each hook gets one that only its own stall can stop."""
-        for hook in self.setup.hooks[name]:
-            if scope:
-                self.call(scope, functools.partial(hook, state))
-            else:
-                self.call_alone(name, functools.partial(hook, state))
-
-    def call_alone(self, name: str, fn: Callable[[], T]) -> T:
-        scope = self.guard.scope(_HookAbortHandler(self.torch))
-        try:
-            return self.call(scope, fn)
-        except BaseException as error:
-            if scope.stalled and any(map(blame.is_secondary, history(error))):
-                limit = f"soft_timeout ({self.guard.watchdog.soft:g} s)"
-                raise TimeoutError(f"The {name} hook made no progress for {limit}.") from error
-            raise
-        finally:
-            scope.close()
-
-    def close_server(self) -> None:
-        remains, self.server = [self.server] if self.server else [], None
-        self.torch.discard(remains)
-
-    def disconnect(self) -> None:
-        """From here on the others go on without this rank, so its user code must have stopped."""
-        if session := self._session:
-            self._session = None
-            self.guard.watchdog.fence(math.inf)
-            session.close()
-            self.guard.watchdog.fence(math.inf)  # The link thread may have just set it again.
-            self.rendezvous.remember(session.member)
-
-    def changed(self, member: Member) -> None:
-        if isinstance(member.verdict, m.Out) and member.fence_at < math.inf and not self._said_out:
-            self._said_out = True  # Said here, because the timer may strike before it is raised.
-            log.error("inprocess: %s %s, and stops.", self.rendezvous.me, member.verdict.text)
-        if self._session:
-            self.guard.watchdog.fence(member.fence_at)
-        if member.extension != self._extension:
-            self._extension, self.guard.watchdog.offered = (
-                member.extension,
-                bool(member.extension.strength),
+            injector = Injector(setup.config.inject, setup.launch)
+            hooks, self._function = injector.with_hooks(hooks), injector.around(function)
+        process.configure(setup.config, stack)
+        stack.callback(await_abandoned, 3.0)
+        stack.callback(self._environment.restore)
+        stack.callback(self._reserve.release)
+        stack.enter_context(self._collector.running())
+        self._rendezvous = session.meet(setup, stack)
+        self._me = self._rendezvous.me
+        self._abort_thread = thread = AbortThread(setup.config, self._is_behind)
+        self._watchdog, self._interrupter = thread.watchdog, thread.interrupter
+        self._hooks = Hooks(hooks, thread.scope, self._participants.abort, str(self._me))
+        self._add_participants()
+        stack.enter_context(thread.running())
+        self._join()
+        if injector:
+            stack.enter_context(
+                injector.running(
+                    self._me, self._interrupter, self._reporter, self._monitor, self._is_running
+                )
             )
-            self.guard.review_extension()
-        if member.stop and (attempt := self.attempt):
-            attempt.stop()
-        while member.notices:
-            log.warning("inprocess: %s.", member.notices.pop(0))
-        self._show_address(member)
+        self.loop = self._build_loop()
 
-    @property
-    def coordinates(self) -> bool:
-        return self.session.member.leader == self.rendezvous.me
-
-    def is_first_of_host(self) -> bool:
-        me, member = self.rendezvous.me, self.session.member
-        if not member.contacts.mates:
-            return member.applying or os.environ.get("LOCAL_RANK", "").strip() in ("", "0")
-        earlier = [p for p in member.contacts.mates if p.host == me.host and p.rank < me.rank]
-        return all(map(rendezvous.is_dead, earlier))
-
-    def _show_address(self, member: Member) -> None:
-        line, joined = member.contacts.line, bool(member.contacts.mates)
-        leading = joined and member.leader == self.rendezvous.me
-        if (line, joined, leading) != self._shown:
-            self._shown, job_address = (line, joined, leading), self.rendezvous.job_address(line)
-            self._publisher.show(job_address, leading)
-            self.status_file.update(job_address=job_address, joined=not member.applying)
-
-    def resumed(self) -> None:
-        self.guard.interrupter.probe()
-
-    def _open_session(self) -> Session:
-        config, rules, place = self.setup.config, self.setup.rules, self.rendezvous
-        timing = Timing(
-            config.heartbeat_timeout or math.inf,
-            config.barrier_timeout or math.inf,
-            config.completion_timeout or math.inf,
-            config.termination_grace_time,
+    def _add_participants(self) -> None:
+        stack, config, me, interrupter = self._stack, self._config, self._me, self._interrupter
+        break_waits, reaper, resets = self._participants.break_host_waits, Reaper(), Resets()
+        stack.callback(self._quiet.clear)
+        stack.callback((patches := Patches(resets.failed)).undo)
+        resets.before_each_attempt += [
+            Reset("torch", Modes().restore),
+            Reset("torch.nn.parallel", DdpWrappers(patches).detach),
+        ]
+        host = Host(config=config, patches=patches, environment=self._environment)
+        backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
+        self._stores = stores = Stores(
+            patches, self._environment, interrupter.is_user_thread, self._rendezvous.vacate
         )
-        terms = {
-            "WORLD_SIZE": str(self.setup.launch.world_size),
-            "heartbeat_timeout": f"{timing.heartbeat:g}",
-            "barrier_timeout": f"{timing.barrier:g}",
-            "termination_grace_time": f"{timing.grace:g}",
-            "rank_assignment": str([type(policy).__name__ for policy in rules.chain.policies]),
-        }
-        if rules.chain.policies:
-            limit = min(timing.barrier / 2, self.guard.watchdog.hard / 2, 30)
-            rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
-        local = Local(place.me, terms, rendezvous.is_dead, self._idle, self._step)
-        return Session(place.listener, place.job, local, place.contacts, timing, rules, self)
+        self._groups = ProcessGroups(backends, patches, lambda: stores.current, self._quiet, reaper)
+        stack.callback(self._groups.close)
+        listen = functools.partial(addresses.listen, me.address, config.port_range)
+        self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
+        cache = stack.enter_context(contextlib.closing(SnapshotCache()))
+        adopt, replaces = self._groups.make_stateless, me.rank >= MOST_RANKS
+        self._memory = MemoryKeeper(cache, adopt, break_waits, me.host, replaces)
+        self._leftovers = Leftovers(config, cache.kept_bytes)
+        stack.enter_context(
+            abort.serving(abort.Running(self._participants.settle, saves.kill_writers))
+        )
+        # Each phase runs in this order. So this is the order in which a restart frees things.
+        self._participants.add(
+            saves,  # Before the memory, which ends its threads by breaking all of Gloo's waits.
+            self._memory,
+            UnwaitedCollectives(break_waits),
+            Loaders(patches, lambda: interrupter.inside),
+            resets,  # Torch's caches, and the frameworks'.
+            UserResets(),
+            self._collector,  # From here on, the function's objects are gone unless they leaked.
+            SurvivingWeights(cache),
+            *backends,
+            self._groups,
+            stores,
+            Leaks(self._groups.leaked),
+            self._leftovers,
+            self._quiet,
+        )
 
-    def _stop_for_good(self, reason: str) -> None:
-        self.session.say(m.Quit(reason, for_good=True))
+    def _join(self) -> None:
+        """Starts the protocol, and all that talks to it."""
+        setup, config, stack, rendezvous = self._setup, self._config, self._stack, self._rendezvous
+        publisher = self._publisher = Publisher(self._status_file, config.rendezvous_file)
+        stack.callback(publisher.close)
+        self._observer = Observer(self._me, self._watchdog, publisher, rendezvous.job_address)
+        stack.enter_context(forks.closing(self._descriptors))
+        self._session = self._live_session = session.connect(setup, rendezvous, self._observer)
+        stack.callback(self._disconnect)
+        say, seen = (
+            self._session.say,
+            _seen.setdefault(os.getpid(), set(self._status_file.status.seen)),
+        )
+        self._monitor = Monitor(config, seen, say, rendezvous.contacts.running)
+        stack.enter_context(self._monitor.running())
+        if config.preemption_signal:
+            request = functools.partial(self._abort_thread.submit, lambda: say(m.Preempt()))
+            stack.enter_context(preemption.handled(config.preemption_signal, request))
+            self._status_file.update(preemption=int(config.preemption_signal))
+        self._reporter = Reporter(
+            config,
+            rendezvous.job_address(()),
+            setup.journal_callback,
+            lambda reason: say(m.Quit(reason, for_good=True)),
+            stack,
+        )
+        if self._reporter.cycles:
+            self._environment.set({"NVRX_CURRENT_CYCLE_INFO": self._reporter.cycles.link})
 
-    def _idle(self) -> float:
-        """Only the function's progress keeps the others waiting; a hook has `barrier_timeout`."""
-        return self.guard.watchdog.idle() if self.attempt else math.inf
+    def _build_loop(self) -> RestartLoop:
+        def policy_keys(state: State, keys: Keys) -> Keys:
+            ask = functools.partial(self._setup.rules.chain.keys, state, keys)
+            return self._hooks.call_alone("rank_assignment", ask)
 
-    def _step(self) -> int | None:
-        return attempt.progress.step if (attempt := self.attempt) else None
+        rank, size = self._setup.launch.rank, self._setup.launch.world_size
+        if size == 1 and not os.environ.get("LOCAL_RANK"):
+            self._environment.set({"LOCAL_RANK": 0})
+        membership = Membership(
+            me=self._me,
+            session=self._session,
+            store_host=self._store_host,
+            reporter=self._reporter,
+            status_file=self._status_file,
+            policy_keys=policy_keys,
+            sickness=lambda: self._monitor.error,
+            disconnect=self._disconnect,
+            collect=self._collector.collect,
+        )
+        state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
+        health = Health(self._hooks, self._monitor, self._leftovers, self._status_file)
+        return RestartLoop(
+            state, membership, self._participants, self._hooks, health, self._new_attempt
+        )
+
+    def _new_attempt(self, state: State, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
+        self._reserve.fill()
+        self._publisher.flush()
+        scope, store = self._abort_thread.scope(), self._stores.current
+        assert store is not None
+        evidence = Evidence(plan.attempt, self._me, self._interrupter.ambient)
+        extension = TimeoutExtension(
+            scope.progress,
+            self._watchdog,
+            self._session,
+            self._interrupter.stack,
+            self._groups.is_waiting,
+        )
+        scope.handler = AttemptAbortHandler(
+            state=state,
+            config=self._config,
+            me=self._me,
+            job=self._reporter.job,
+            scope=scope,
+            session=self._session,
+            evidence=evidence,
+            extension=extension,
+            participants=self._participants,
+            hooks=self._hooks,
+            free_descriptors=self._reserve.release,
+            backend_waits=self._groups.is_waiting,
+        )
+        entry = Entry(
+            state=state,
+            scope=scope,
+            store=store,
+            host=self._store_host,
+            services=self._services(scope, store, extension),
+            session=self._session,
+            hooks=self._hooks,
+            quiet=self._quiet,
+            announce=functools.partial(self._reporter.attempt_began, plan, start, heard_at),
+            function=self._function,
+            finish=self._participants.finish,
+        )
+
+        def detach() -> None:
+            self._observer.attempt = None
+            extension.end()
+
+        self._observer.attempt = scope
+        if self._session.snapshot.stop:  # It came before the observer knew of this attempt.
+            scope.stop()
+        return Attempt(
+            scope=scope,
+            state=state,
+            score=plan.score,
+            entry=entry,
+            evidence=evidence,
+            session=self._session,
+            reporter=self._reporter,
+            detach=detach,
+            collect=self._collector.collect,
+        )
+
+    def _services(
+        self, scope: CancelScope, store: JobStore, extension: TimeoutExtension
+    ) -> Services:
+        safe_points = SafePoints(self._session, scope, self._memory.flush)
+        return Services(
+            config=self._config,
+            gate=scope,
+            limits=self._limits,
+            timeouts=self._timeouts,
+            store=store,
+            memory=self._memory,
+            layout=self._setup.layout,
+            adopt=self._groups.make_stateless,
+            safe_points=safe_points.counter,
+            at_safe_point=safe_points.consider,
+            limits_changed=extension.refresh,
+            unprotect=extension.unprotect,
+            first_ping=self._reporter.first_ping,
+            await_device=cuda.synchronize,
+        )
+
+    def _disconnect(self) -> None:
+        if live := self._live_session:
+            self._live_session = None
+            self._observer.lift_fence()
+            contacts = live.close()
+            self._observer.lift_fence()  # The protocol's thread may have just set it again.
+            self._rendezvous.remember(contacts, live.snapshot.verdict)
+
+    def _is_behind(self) -> bool:
+        return bool(self._live_session and self._live_session.behind)
+
+    def _is_running(self) -> bool:
+        return bool((attempt := self._observer.attempt) and not attempt.stopping)
 
     def _descriptors(self) -> list[int]:
-        links = self._session.links.descriptors() if self._session else []
-        server = [self.server.fd] if self.server else []
-        return [*links, self.guard.watchdog.ring, self._publisher.fd, *server]
-
-
-@attrs.frozen
-class _TimedChain(Chain):
-    """Policies are the user's code, and the coordinator answers nobody while they run."""
-
-    limit: float = math.inf
-
-    def assign(self, roster: Roster, keys: Mapping[int, Keys]) -> Roster:
-        assign = functools.partial(super().assign, roster, keys)
-        return call_within(assign, self.limit, "the rank policy")
-
-
-@attrs.frozen
-class _HookAbortHandler:
-    torch: Runtime
-
-    def announce(self, scope: CancelScope, frame: FrameType | None) -> None:
-        """The rank says that it leaves once the hook has unwound."""
-
-    def abort(self) -> None:
-        self.torch.break_waits()
-
-    def review_extension(self) -> None:
-        """A hook has no limit of its own."""
-
-    def waits_for_device(self) -> bool:
-        return False
-
-    def break_waits(self, devices: bool = True) -> None:
-        self.torch.break_waits(devices)
+        links = self._live_session.descriptors() if self._live_session else []
+        return [*links, self._watchdog.ring, self._publisher.fd, *self._store_host.descriptors()]

@@ -22,6 +22,8 @@ _LONGEST = 10_000
 
 @attrs.frozen(eq=False)
 class Fault:
+    """One fault of a plan, and its trigger."""
+
     text: str
     kind: str
     rank: int | None = None

@@ -1,1 +1,4 @@
-"""Every use of a private name of torch's or Gloo's. tests/_torch fails when one of them moves."""
+"""Hooks on torch, resets of its state, and the rest of its private names that we use.
+
+The tests fail when one of those names moves.
+"""

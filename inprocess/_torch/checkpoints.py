@@ -18,6 +18,8 @@ from inprocess._torch.tensors import Shape
 
 
 class Block(NamedTuple):
+    """A rank's part of one tensor."""
+
     name: str
     shape: Shape
     offset: Shape
@@ -25,6 +27,8 @@ class Block(NamedTuple):
 
 
 class _Planner(dcp.DefaultSavePlanner):
+    """Hands torch's writer the blocks as they are."""
+
     def __init__(self, data: dict[md.MetadataIndex, torch.Tensor]) -> None:
         super().__init__()
         self._data = data
@@ -67,6 +71,8 @@ def join(folder: Path, ranks: Iterable[int]) -> None:
 
 
 class Reader(dcp.FileSystemReader):
+    """Reads chosen tensors, with no collective."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._metadata = super().read_metadata()

@@ -5,25 +5,27 @@ copies of meshes in its guards, hold the old ones. They get stand-ins with no ba
 emptied, since a backward graph may yet be compiled from them.
 """
 
-import gc
 import sys
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from inprocess._os import introspection
+
 
 def unpin(groups: list[dist.ProcessGroup]) -> None:
+    """Takes `groups` out of what the compiler keeps."""
     if not (registry := sys.modules.get("torch._library.fake_class_registry")):
         return
-    objects, kind = gc.get_objects(), getattr(registry, "FakeScriptObject", None)
-    examples = [vars(item) for item in objects if type(item) is kind]
+    kind = getattr(registry, "FakeScriptObject", None)
+    examples: list[Any] = [*map(vars, introspection.instances(kind))] if kind else []
     stand_ins = {id(group): _stand_in(group) for group in groups}
     for members in examples:
         _replace(members, stand_ins)
     traced = [_replace(members.get("_pg_registry", {}), stand_ins) for members in examples]
     if any(traced):  # Otherwise a mesh that lives on is the user's, and is to be reported.
-        for mesh in (item for item in objects if type(item) is DeviceMesh):
+        for mesh in introspection.instances(DeviceMesh):
             _replace(vars(mesh).get("_pg_registry", {}), stand_ins)
 
 

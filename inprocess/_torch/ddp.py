@@ -12,15 +12,15 @@ _wrappers: list[weakref.ref[Any]] = []
 """Of the process, since a later wrapped call may wrap the same module."""
 
 
-class Replicas:
-    def __init__(self) -> None:
-        self._modules: list[weakref.ref[nn.Module]] = []
+class DdpWrappers:
+    """Notes each DDP wrapper as it is made."""
 
-    def install(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches) -> None:
+        self._modules: list[weakref.ref[nn.Module]] = []
         patches.add(DistributedDataParallel, "_ddp_init_helper", self._wrap)
 
     def detach(self, parallel: Any) -> None:
-        """An old reducer's hooks would still fire, and the failed step's gradients be added to."""
+        """Removes old reducers' hooks, which would still fire, and the failed step's gradients."""
         modules, self._modules = self._modules, []
         for ref in modules:
             if (module := ref()) is not None:

@@ -9,23 +9,25 @@ from typing import Any
 
 from torch.utils.data import _utils, dataloader
 
+from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.environment import InheritedVariables
 from inprocess._torch.patches import Patches
 from inprocess.exception import RestartAbort
+from inprocess.state import State
 
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _WORLD_SIZE = "inprocess_world_size"
 
 
-class Loaders:
-    def __init__(self, aborting: Callable[[], bool], in_user_code: Callable[[], bool]) -> None:
-        self._aborting, self._in_user_code = aborting, in_user_code
+class Loaders(Participant):
+    """Ends loaders' workers, and refuses a position that was saved at another world size."""
+
+    def __init__(self, patches: Patches, in_user_code: Callable[[], bool]) -> None:
+        self._aborting, self._in_user_code = False, in_user_code
         self._closing: dict[int, list[BaseProcess]] = {}
         self._iterators: weakref.WeakKeyDictionary[Any, weakref.ref[Any]]
         self._iterators = weakref.WeakKeyDictionary()
         self._first_world_size = self._world_size = 0
-
-    def install(self, patches: Patches) -> None:
         patches.add(_utils.signal_handling, "_error_if_any_worker_fails", self._check_workers)
         patches.add(dataloader._BaseDataLoaderIter, "_reset", self._start)
         patches.add(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", self._shut_down)
@@ -35,21 +37,25 @@ class Loaders:
         add(_STATEFUL, "StatefulDataLoader.state_dict", self._save_position)
         add(_STATEFUL, "StatefulDataLoader.load_state_dict", self._load_position)
 
-    def begin(self, world_size: int) -> None:
-        self._first_world_size, self._world_size = self._first_world_size or world_size, world_size
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._aborting, self._world_size = False, state.active_world_size or 0
+        self._first_world_size = self._first_world_size or self._world_size
 
-    def hurry(self) -> None:
+    def abort(self, devices: bool) -> bool:
+        self._aborting = True
         for worker in itertools.chain(*list(self._closing.values())):
             worker.terminate()
+        return False
 
-    def end_workers(self) -> None:
-        """Persistent workers were forked with the old rank, and may be hung or dead."""
-        for iterator, owner in list(self._iterators.items()):
+    def release(self, aborted: bool) -> None:
+        """Ends persistent workers too: they were forked with the old rank, and may be hung."""
+        for iterator, owner in list(self._iterators.items()) if aborted else ():
             if hasattr(iterator, "_shutdown_workers"):
                 iterator._shutdown_workers()
                 if (loader := owner()) is not None and loader._iterator is iterator:
                     loader._iterator = None
         self._iterators.clear()
+        self._aborting = False
 
     def _start(self, wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
         self._iterators[iterator] = weakref.ref(args[0])
@@ -59,7 +65,7 @@ class Loaders:
         """Torch waits 5 s for each busy worker, in `__del__`. An abort ends them instead."""
         workers = self._closing[id(iterator)] = getattr(iterator, "_workers", [])
         try:
-            for worker in workers if self._aborting() else ():
+            for worker in workers if self._aborting else ():
                 worker.terminate()
             wrapped()
         finally:

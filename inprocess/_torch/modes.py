@@ -8,7 +8,7 @@ _DEVICES = "cpu", "cuda"
 
 
 class Modes:
-    """Notes them as they are on this thread."""
+    """The modes as they were on this thread when the wrapped call began."""
 
     def __init__(self) -> None:
         self._grad, self._depth = torch.is_grad_enabled(), _autocast_depth()

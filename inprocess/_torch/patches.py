@@ -1,6 +1,7 @@
 """Hooks on other libraries' functions, which last for one wrapped call."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -16,9 +17,11 @@ _open: list["Patches"] = []
 
 
 class Patches:
+    """Hooks that `undo` removes. A function that is missing is reported to `failed`."""
+
     def __init__(self, failed: Callable[[str, Exception], None]) -> None:
         self._failed, self._pid = failed, os.getpid()
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._applied: list[tuple[Any, str, Any, Any]] = []
         self._pending: dict[str, list[tuple[str, Hook]]] = {}
         _open.append(self)
 
@@ -28,34 +31,41 @@ class Patches:
                 return wrapped(*args, **kwargs)
             return hook(wrapped, instance, args, kwargs)
 
-        original = vars(owner)[name]
-        self._originals.append((owner, name, original))
-        setattr(owner, name, wrapt.FunctionWrapper(original, wrapper))
+        try:
+            patch = wrapt.FunctionWrapper(inspect.getattr_static(owner, name), wrapper)
+        except AttributeError as error:
+            self._failed(getattr(owner, "__module__", None) or owner.__name__, error)
+            return
+        self._applied.append((owner, name, patch, vars(owner).get(name)))
+        setattr(owner, name, patch)
 
     def add_on_import(self, module: str, method: str, hook: Hook) -> None:
-        """`method` is "Class.name". The function may be the first to import `module`."""
+        """Hooks `method`, which is "Class.name", now or when the function imports `module`."""
         self._pending.setdefault(module, []).append((method, hook))
         if module in sys.modules:
-            self._apply(module, sys.modules[module])
+            self.apply_pending(module, sys.modules[module])
         elif module not in _awaited:
             _awaited.add(module)
             wrapt.register_post_import_hook(functools.partial(_imported, module), module)
 
-    def undo(self) -> None:
-        _open.remove(self)
-        while self._originals:
-            setattr(*self._originals.pop())
-
-    def _apply(self, name: str, module: Any) -> None:
+    def apply_pending(self, name: str, module: Any) -> None:
         for method, hook in self._pending.pop(name, ()):
             owner, _, attribute = method.partition(".")
             try:
                 self.add(getattr(module, owner), attribute, hook)
-            except (AttributeError, KeyError) as error:
+            except AttributeError as error:
                 self._failed(name, error)
+
+    def undo(self) -> None:
+        """Removes the hooks. One that someone else has patched over stays, and does nothing."""
+        _open.remove(self)
+        while self._applied:
+            owner, name, patch, original = self._applied.pop()
+            if vars(owner).get(name) is patch:
+                delattr(owner, name) if original is None else setattr(owner, name, original)
 
 
 def _imported(name: str, module: Any) -> None:
     _awaited.discard(name)
     for patches in _open:
-        patches._apply(name, module)
+        patches.apply_pending(name, module)

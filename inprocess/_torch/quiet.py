@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from inprocess._interfaces.participant import Participant
+
 _WARNING, _ERROR = 1, 2
 
 
@@ -19,7 +21,7 @@ def _log_level() -> ctypes.c_int:
         return ctypes.c_int(_WARNING)
 
 
-class Quiet:
+class Quiet(Participant):
     """Hides C++ warnings while there is a reason to, unless `TORCH_CPP_LOG_LEVEL` is set."""
 
     def __init__(self) -> None:
@@ -28,7 +30,14 @@ class Quiet:
         self._level = ctypes.c_int() if chosen else level
         self._reasons: set[str] = set()
 
-    def add(self, reason: str) -> None:
+    def abort(self, devices: bool) -> bool:
+        self._add("abort")
+        return False
+
+    def release(self, aborted: bool) -> None:
+        self.clear()
+
+    def _add(self, reason: str) -> None:
         self._reasons.add(reason)
         self._level.value = _ERROR
 
@@ -38,7 +47,7 @@ class Quiet:
 
     @contextlib.contextmanager
     def during(self, reason: str) -> Iterator[None]:
-        self.add(reason)
+        self._add(reason)
         try:
             yield
         finally:

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from inprocess import _text
+from inprocess._interfaces.participant import Participant
 from inprocess.exception import RestartError
+from inprocess.state import State
 
 _log = logging.getLogger("inprocess")
 
 
 class Placement(NamedTuple):
+    """A rank and a world size, which caches may have baked in."""
+
     rank: int
     world_size: int
 
@@ -25,22 +28,13 @@ class Placement(NamedTuple):
 
 
 class Reset(NamedTuple):
+    """Clears one library's state. To add one, list it in a table below."""
+
     module: str
     """It acts only if this is imported, and is given it."""
     act: Callable[[Any], None]
     vital: bool = True
     """Whether results go wrong without it, and not only memory."""
-
-
-def forget_groups() -> None:
-    """Also after an init that failed half-way, which leaves the counter of group names at 1."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    for name in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
-        getattr(c10d._world, name).clear()
-    c10d._world.tags_to_pg.clear()
-    c10d._unregister_all_process_groups()
-    c10d._world.group_count = 0
 
 
 def forget_shardings(tensor: Any) -> None:
@@ -122,14 +116,30 @@ _last_placement: Placement | None = None
 """Where this process last ran a function, perhaps in an earlier wrapped call."""
 
 
-class Resets:
-    """Runs on the function's thread, since DTensor's caches are per thread."""
+class Resets(Participant):
+    """Runs the tables above, on the function's thread, since DTensor's caches are per thread.
+
+    A reset that fails costs a warning, until the process would take another rank without it.
+    """
 
     def __init__(self) -> None:
+        self.before_each_attempt: list[Reset] = []
+        """For state that was noted when the wrapped call began."""
         self._missed: str | None = None
         self._warned: set[str] = set()
+        self._excepthook = sys.excepthook
 
-    def run(self, resets: Iterable[Reset]) -> None:
+    def release(self, aborted: bool) -> None:
+        self._run(AFTER_EACH_ATTEMPT)
+        if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
+            sys.excepthook = self._excepthook  # Each init wraps it again.
+
+    def reset(self, before: State | None, after: State) -> None:
+        self._run(self.before_each_attempt)
+        if after.active_rank is not None:
+            self._take(Placement(after.active_rank, after.active_world_size or 0))
+
+    def _run(self, resets: Iterable[Reset]) -> None:
         for name, act, vital in resets:
             if module := sys.modules.get(name):
                 try:
@@ -148,13 +158,13 @@ class Resets:
             outcome = "This process cannot take another rank" if vital else "Memory may leak"
             _log.warning("inprocess: %s. %s.", problem, outcome)
 
-    def take(self, placement: Placement) -> None:
-        """Raises if state from another placement remains."""
+    def _take(self, placement: Placement) -> None:
+        """Takes a placement, unless state from another remains."""
         global _last_placement
         if _last_placement:
-            self.run(BEFORE_REENTRY)
+            self._run(BEFORE_REENTRY)
         if _last_placement and _last_placement != placement:
-            self.run(ON_ANOTHER_PLACEMENT)
+            self._run(ON_ANOTHER_PLACEMENT)
             if self._missed:
                 raise RestartError(
                     f"This process was {_last_placement} and would give wrong results as "

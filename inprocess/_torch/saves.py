@@ -14,33 +14,37 @@ from typing import Any
 
 import torch.distributed as dist
 
+from inprocess._interfaces.participant import Participant
 from inprocess._torch.patches import Patches
+from inprocess.exception import RestartError
+from inprocess.state import State
 
 _DCP = "torch.distributed.checkpoint"
 _IN_THREAD, _IN_PROCESS = f"{_DCP}._async_thread_executor", f"{_DCP}._async_process_executor"
+_LONGEST_CUT_SAVE, _LONGEST_SAVE = 60.0, 1800.0
 
 
-class Saves:
-    def __init__(self) -> None:
+class Saves(Participant):
+    """Lets the saves of a completed attempt finish, and cuts those of an aborted one short."""
+
+    def __init__(self, patches: Patches, break_waits: Callable[[], object]) -> None:
+        self._break_waits, self._outlived = break_waits, False
         self._pools: weakref.WeakSet[Any] = weakref.WeakSet()
         self._writers: list[Any] = []
-
-    def install(self, patches: Patches) -> None:
         add = patches.add_on_import
         add(_IN_THREAD, "_ThreadBasedAsyncCheckpointExecutor.execute_save", self._submit)
         add(_IN_PROCESS, "_ProcessBasedAsyncCheckpointExecutor.execute_save", self._hand_over)
         add(_IN_PROCESS, "_AsyncCheckpointProcess.__init__", self._start_writer)
         add(f"{_DCP}.filesystem", "_FileSystemWriter.prepare_global_plan", _plan)
 
-    def finish(self, patience: float, hurry: Callable[[], object] | None) -> bool:
-        """Returns whether all have ended. With `hurry`, which breaks waits, they are cut short."""
-        deadline = time.monotonic() + patience
+    def release(self, aborted: bool) -> None:
+        deadline = time.monotonic() + (_LONGEST_CUT_SAVE if aborted else _LONGEST_SAVE)
         for pool in list(self._pools):
             pool.shutdown(wait=False)  # Torch does, unless it was interrupted on its way there.
         while (threads := self._threads()) and time.monotonic() < deadline:
-            if hurry:
+            if aborted:
                 self.kill_writers()
-                hurry()
+                self._break_waits()
             threads[0].join(0.01)
         self.kill_writers()
         for process in self._processes():
@@ -48,10 +52,17 @@ class Saves:
         self._writers = []
         if module := sys.modules.get(_IN_PROCESS):
             vars(module)["_CHECKPOINT_PROCESS"] = None
-        return not threads
+        self._outlived = bool(threads)
+
+    def reset(self, before: State | None, after: State) -> None:
+        if self._outlived:
+            raise RestartError(
+                f"An asynchronous checkpoint save was still running {_LONGEST_CUT_SAVE:g} s after "
+                "its attempt ended, and would disturb the next one."
+            )
 
     def kill_writers(self) -> None:
-        """The writer process has a process group of its own, made for the old world."""
+        """Ends the writer process, which has a group of its own, made for the old world."""
         for process in self._processes():
             process.kill()
 

@@ -1,31 +1,32 @@
-"""Each attempt's own store, and waits on other stores that an abort can end."""
+"""Each attempt's own store."""
 
+import abc
 import functools
 import itertools
+import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from inprocess import _text
-from inprocess._os import addresses, sockets
-from inprocess._os.threads import call_within
+from inprocess._launch.variables import Launch
+from inprocess._os import sockets
+from inprocess._os.threads import Reaper, call_within
 from inprocess.exception import RestartError
 
-_DEFAULT_TIMEOUT = timedelta(seconds=300)
+DEFAULT_TIMEOUT = timedelta(seconds=300)
 _DIAL_TIMEOUT = timedelta(seconds=1)
-_LONGEST_UNDOING = 5.0
-_FOR_EVER = 365 * 86400.0
+FOR_EVER = 365 * 86400.0
 
-Test = Callable[[], bool]
 Combine = Callable[[list[str]], str]
 
 
 class Server:
+    """A `TCPStore` on a socket that listens already."""
+
     def __init__(self, listener: socket.socket) -> None:
         address, self.port = listener.getsockname()[:2]
         self.fd = listener.detach()
@@ -34,11 +35,79 @@ class Server:
         )
 
 
-class AttemptStore:
-    def __init__(self, address: str, port: int, rank: int | None, world_size: int) -> None:
-        self.endpoint, self.rank, self.world_size = (address, port), rank, world_size
-        self._client: dist.TCPStore | None = None
+class StoreHost:
+    """Hosts the attempt's store, while this worker is its rank 0."""
+
+    def __init__(self, listen: Callable[[], socket.socket], reaper: Reaper) -> None:
+        self.server: Server | None = None
+        self._listen, self._reaper = listen, reaper
+
+    def open(self) -> int:
+        """Starts a new server, since some may have left keys in the last, and returns its port."""
+        self.close()
+        self.server = Server(self._listen())
+        return int(self.server.port)
+
+    def close(self) -> None:
+        remains, self.server = [self.server] if self.server else [], None
+        self._reaper.discard(remains)
+
+    def descriptors(self) -> list[int]:
+        return [self.server.fd] if self.server else []
+
+
+class JobStore(abc.ABC):
+    """A store that the ranks of one attempt share, divided by prefixes."""
+
+    def __init__(self, rank: int | None, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
         self._views = itertools.count()
+        self._reductions = itertools.count()
+
+    def view(self, prefix: str | None = None) -> dist.Store:
+        """The keys under `prefix`, or else new ones, for which all ranks must ask in one order."""
+        return dist.PrefixStore(prefix or f"view{next(self._views)}", self._whole())
+
+    def reduce(self, value: str, combine: Combine) -> str:
+        store = self.view(f"reduce{next(self._reductions)}")
+        return reduce(store, self.rank or 0, self.world_size, value, combine)
+
+    @abc.abstractmethod
+    def _whole(self) -> dist.Store: ...
+
+
+class LaunchStore(JobStore):
+    """With the wrapper disabled: a part of the launcher's store, connected on first use."""
+
+    _calls = itertools.count()
+    _clients: dict[tuple[int, Launch], dist.Store] = {}
+    """They are kept: with no barrier at the end, others may still need rank 0's server."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch.rank, launch.world_size)
+        self._launch, self._prefix = launch, f"inprocess/plain{next(self._calls)}"
+
+    def _whole(self) -> dist.Store:
+        if (key := (os.getpid(), self._launch)) not in self._clients:
+            self._clients[key] = self._connect(self._launch)
+        return dist.PrefixStore(self._prefix, self._clients[key])
+
+    def _connect(self, launch: Launch) -> dist.Store:
+        if launch.world_size == 1 or launch.master is None:
+            return dist.HashStore()
+        hosts = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return dist.TCPStore(
+            *launch.master, is_master=hosts, wait_for_workers=False, multi_tenant=True
+        )
+
+
+class AttemptStore(JobStore):
+    """A client of the server that the attempt's rank 0 hosts."""
+
+    def __init__(self, endpoint: tuple[str, int], rank: int | None, world_size: int) -> None:
+        super().__init__(rank, world_size)
+        self.endpoint = endpoint
+        self._client: dist.TCPStore | None = None
 
     def connect(self, server: Server | None, timeout: float | None) -> None:
         if server:
@@ -54,17 +123,16 @@ class AttemptStore:
             try:
                 self._client = call_within(dial, timeout, what)
             except dist.DistError:
-                if time.monotonic() - began > (timeout or _FOR_EVER):
+                if time.monotonic() - began > (timeout or FOR_EVER):
                     raise
-        self._client.set_timeout(_DEFAULT_TIMEOUT)
+        self._client.set_timeout(DEFAULT_TIMEOUT)
 
-    def view(self, prefix: str | None = None) -> dist.Store:
-        """Without a prefix, keys that no other view has. All ranks must ask in the same order."""
+    def _whole(self) -> dist.Store:
         if self._client is None:
             raise RestartError(
                 "The attempt's store is gone: this attempt has ended, or is a spare's."
             )
-        return dist.PrefixStore(prefix or f"view{next(self._views)}", self._client)
+        return self._client
 
     def barrier(self, timeout: float | None) -> None:
         store = self.view("entry")
@@ -74,7 +142,7 @@ class AttemptStore:
             return
         began = time.monotonic()
         try:
-            store.wait(["open"], timedelta(seconds=timeout or _FOR_EVER))
+            store.wait(["open"], timedelta(seconds=timeout or FOR_EVER))
             return
         except dist.DistStoreError:
             if timeout is None or time.monotonic() - began < timeout:
@@ -86,7 +154,7 @@ class AttemptStore:
         )
 
     def break_waits(self) -> None:
-        """Goes by the server's address, so that it reaches clones and others' clients too."""
+        """Shuts down every connection to the server, clones and others' clients included."""
         for fd in sockets.descriptors():
             if self._is_client(fd):
                 sockets.shut_down(fd, self._is_client)
@@ -103,73 +171,11 @@ class AttemptStore:
         return sockets.peer(fd) == self.endpoint
 
 
-def poll(ready: Test, timeout: timedelta, what: str, aborting: Test) -> None:
-    """A wait on the user's store, in slices. Shutting its socket down would ruin the store."""
-    began, limit = time.monotonic(), timeout.total_seconds() or _FOR_EVER
-    while not ready():
-        if aborting():
-            raise dist.DistStoreError(f"inprocess: the attempt has ended, {what}")
-        if (waited := time.monotonic() - began) >= limit:
-            raise dist.DistStoreError(f"wait timeout after {limit * 1000:.0f}ms, {what}")
-        time.sleep(min(0.0005 + waited / 10, 0.1))
-
-
-def await_keys(method: str, store: Any, args: Any, kwargs: Any, aborting: Test) -> None:
-    """Returns once `store.<method>(*args, **kwargs)` would not block."""
-    given = [*args, *kwargs.values()]
-    keys, rest = given[0], given[1:]
-    if method == "queue_pop":
-        if all(rest):
-            poll(lambda: store.queue_len(keys) > 0, store.timeout, f"queue: {keys}", aborting)
-        return
-    keys = [keys] if method == "get" else keys
-    poll(lambda: store.check(keys), rest[0] if rest else store.timeout, f"keys: {keys}", aborting)
-
-
-def arguments(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of `TCPStore(...)`, by name."""
-    names = "host_name port world_size is_master timeout wait_for_workers multi_tenant"
-    return dict(zip([*names.split(), "master_listen_fd", "use_libuv"], args, strict=False)) | kwargs
-
-
-def construct(init: Callable[..., None], given: dict[str, Any], aborting: Test) -> None:
-    """`TCPStore(...)` of the user's, which waits for its server or for its workers."""
-    host, port = given.get("host_name", ""), given.get("port", 0)
-    if port and not given.get("is_master"):
-        timeout, what = given.get("timeout", _DEFAULT_TIMEOUT), f"no store at {host}:{port}"
-        poll(lambda: addresses.answers(host, port, 1), timeout, what, aborting)
-    before = {fd for fd in sockets.descriptors() if _dials(port, fd)}
-    building = threading.Lock()
-
-    def build() -> None:
-        if building.acquire(blocking=False):  # Unless it has been given up already.
-            try:
-                init(**given)
-            finally:
-                building.release()
-
-    try:
-        call_within(build, None, "TCPStore()")
-    except BaseException:
-        # The half-built store is nobody's yet; failing it frees its port for the next attempt.
-        # A server may have yet to dial itself, and dials again if it is cut off early.
-        deadline = time.monotonic() + (_LONGEST_UNDOING if given.get("is_master") else 0)
-        while True:
-            for fd in set(sockets.descriptors()) - before:
-                sockets.shut_down(fd, functools.partial(_dials, port))
-            if building.acquire(timeout=0.005) or time.monotonic() > deadline:
-                raise
-
-
-def _dials(port: int, fd: int) -> bool:
-    return (sockets.peer(fd) or ("", None))[1] == port
-
-
 def reduce(store: dist.Store, rank: int, size: int, value: str, combine: Combine) -> str:
     """Gives every rank `combine` of all their values. The last to come does the work."""
     store.set(str(rank), value)
     if store.add("count", 1) == size:
         values = store.multi_get([str(other) for other in range(size)])
         store.set("result", combine([raw.decode() for raw in values]))
-    store.wait(["result"], timedelta(seconds=_FOR_EVER))  # The watchdog bounds this.
+    store.wait(["result"], timedelta(seconds=FOR_EVER))  # The watchdog bounds this.
     return store.get("result").decode()

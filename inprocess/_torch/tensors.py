@@ -24,11 +24,15 @@ class Split(NamedTuple):
 
 
 class Box(NamedTuple):
+    """A block within a tensor."""
+
     offset: Shape
     size: Shape
 
 
 class Sharding(NamedTuple):
+    """How a DTensor is spread over its mesh, and where this rank is in it."""
+
     splits: tuple[Split, ...]
     coordinates: Shape
     dims: tuple[int | None, ...]

@@ -21,11 +21,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import attrs
 
+from inprocess._os import introspection
 from inprocess._watchdog import fragile
 
 T = TypeVar("T")
@@ -33,10 +34,11 @@ T = TypeVar("T")
 _SIGNAL: Any = signal.SIGRTMIN + 8
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN = tuple(os.path.join(_PACKAGE, part) for part in ("_watchdog", "_membership", "call.py"))
-_POLLING = os.path.join(_PACKAGE, "_torch", "stores.py")
+_POLLING = tuple(os.path.join(_PACKAGE, "_torch", name) for name in ("stores.py", "store_hooks.py"))
 _IMPORTING = "<frozen importlib"
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
+_interruptible: set[CodeType] = set()
 
 
 class RankShouldRestart(BaseException):
@@ -54,6 +56,12 @@ def history(
     return chain[::-1]
 
 
+def interruptible(fn: T) -> T:
+    """Marks a function in one of the wrapper's own files as one that runs the user's code."""
+    _interruptible.add(fn.__code__)  # type: ignore[attr-defined]
+    return fn
+
+
 @attrs.define
 class Demand:
     """A standing request that the function unwind."""
@@ -68,7 +76,7 @@ class Demand:
 
 
 class Interrupter:
-    """Belongs to the thread that makes it."""
+    """Probes and interrupts the thread that makes it."""
 
     def __init__(self, catch_up: Callable[[], None]) -> None:
         self.on_main = threading.current_thread() is threading.main_thread()
@@ -80,7 +88,8 @@ class Interrupter:
         self._catch_up = catch_up
         self.thread, self._pid = threading.get_ident(), os.getpid()
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
-        self._inside = self._handling = False
+        self.inside = self._handling = False
+        """`inside` holds while user code runs."""
         self._sending = threading.Lock()
         self._errand: Callable[[], None] | None = None
 
@@ -99,7 +108,7 @@ class Interrupter:
         """Only code under this frame is ever interrupted."""
         try:
             try:
-                self._inside = True
+                self.inside = True
                 return fn()
             finally:
                 self._leave()
@@ -123,8 +132,14 @@ class Interrupter:
         before, self._cpu_time = self._cpu_time, time.clock_gettime_ns(self._cpu_clock)
         return self._cpu_time != before
 
-    def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self.thread)
+    def is_user_thread(self) -> bool:
+        """Whether the calling thread is this one, in the middle of user code."""
+        return self.inside and threading.get_ident() == self.thread
+
+    def stack(self) -> list[FrameType]:
+        """The frames of the user code that the thread runs, innermost first."""
+        frames = introspection.callers(introspection.innermost_frames().get(self.thread))
+        return _of_user_code(frames)
 
     def importing(self) -> bool:
         return any(map(_is_import_or_compilation, self._files()))
@@ -135,8 +150,7 @@ class Interrupter:
 
     def exception(self) -> BaseException | None:
         """What the thread is handling now."""
-        error: Any = sys._current_exceptions().get(self.thread)
-        error = error[1] if isinstance(error, tuple) else error  # A tuple before Python 3.12.
+        error = introspection.exception_of(self.thread)
         return None if error is self.ambient else error
 
     def send(self) -> None:
@@ -144,30 +158,31 @@ class Interrupter:
             signal.pthread_kill(self.thread, _SIGNAL)
             return
         with self._sending:
-            if self._may_raise(self.frame(), self.exception()):
+            if self._may_raise(self.stack(), self.exception()):
                 thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(RankShouldRestart)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
 
     def _files(self) -> list[str]:
-        return [entry.f_code.co_filename for entry in stack(self.frame())] if self._inside else []
+        return [entry.f_code.co_filename for entry in self.stack()]
 
     def _leave(self) -> None:
         with self._sending:
-            self._inside = False
+            self.inside = False
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
+        stack = _of_user_code(introspection.callers(frame))
         # Our own wait on the user's store runs bytecode, but is no more progress than torch's.
-        if not any(entry.f_code.co_filename == _POLLING for entry in stack(frame)):
+        if not any(entry.f_code.co_filename in _POLLING for entry in stack):
             self.answered_at = time.monotonic()
-        if self._handling or os.getpid() != self._pid or not self._inside or _is_own(frame):
+        if self._handling or os.getpid() != self._pid or not self.inside or _is_own(stack):
             return
         errand, self._errand = self._errand, None
-        if errand and _is_safe(frame):
+        if errand and _is_safe(stack):
             errand()
         self._handling = True
         try:
             self._catch_up()
-            if not (demand := self.demand) or not self._may_raise(frame, self.exception()):
+            if not (demand := self.demand) or not self._may_raise(stack, self.exception()):
                 return
             # A collective that NCCL aborts returns garbage, which no code may see meanwhile.
             demand.aborted.wait(_LONGEST_ABORT)
@@ -185,8 +200,8 @@ class Interrupter:
                 raise error
         raise error
 
-    def _may_raise(self, frame: FrameType | None, handling: BaseException | None) -> bool:
-        if not (demand := self.demand) or not self._inside or not _is_safe(frame):
+    def _may_raise(self, stack: list[FrameType], handling: BaseException | None) -> bool:
+        if not (demand := self.demand) or not self.inside or not _is_safe(stack):
             return False
         oldest = next(iter(history(handling, self.ambient)), None)
         if oldest is None or oldest is not demand.last:
@@ -195,28 +210,28 @@ class Interrupter:
         return oldest is None or not patient
 
 
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames of user code, innermost first."""
-    while frame is not None and frame.f_code is not Interrupter.call.__code__:
-        yield frame
-        frame = frame.f_back
+def _of_user_code(frames: list[FrameType]) -> list[FrameType]:
+    codes, entry = [frame.f_code for frame in frames], Interrupter.call.__code__
+    return frames[: next((depth for depth, code in enumerate(codes) if code is entry), 0)]
 
 
-def _is_own(frame: FrameType | None) -> bool:
-    files = [entry.f_code.co_filename for entry in stack(frame)]
-    return not files or any(file.startswith(_OWN) for file in files)
+def _is_own(stack: list[FrameType]) -> bool:
+    codes = (frame.f_code for frame in stack)
+    return not stack or any(
+        c.co_filename.startswith(_OWN) and c not in _interruptible for c in codes
+    )
 
 
 def _is_import_or_compilation(file: str) -> bool:
     return file.startswith(_IMPORTING) or file.endswith(fragile.FILES)
 
 
-def _is_safe(frame: FrameType | None) -> bool:
-    return not _is_own(frame) and not any(
+def _is_safe(stack: list[FrameType]) -> bool:
+    return not _is_own(stack) and not any(
         code.co_name == "__del__"
         or code.co_filename == logging.__file__
         or _is_import_or_compilation(code.co_filename)
-        for code in (entry.f_code for entry in stack(frame))
+        for code in (entry.f_code for entry in stack)
     )
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
-from inprocess.timeouts import HEARTBEAT, INITIAL, OUTSIDE, Timeouts
+from inprocess._watchdog.limits import HEARTBEAT, INITIAL, OUTSIDE, Limits
 
 
 class Limit(NamedTuple):
+    """A timeout that counts from `start`."""
+
     start: float
     seconds: float
     name: str
@@ -38,34 +40,37 @@ class Pauses:
 
 
 class Progress:
-    """The watchdog reads this with no lock, so each writer leaves it lenient at every moment."""
+    """The pings, steps and open sections of one attempt or hook.
+
+    The watchdog reads this with no lock, so each writer leaves it lenient at every moment.
+    """
 
     def __init__(self) -> None:
-        self.timeouts: Timeouts | None = None
+        self.limits: Limits | None = None
         """Set while the function runs. Hooks have `soft_timeout` alone."""
         self.pinged = self.resumed = 0.0
         self.first_step: int | None = None
         self.step: int | None = None
         self.sections: dict[str, float] = {}
-        self.excused = 0
+        self.unprotected = 0
         """How many `disable_hang_protection()` blocks are open."""
-        self.covered = False
+        self.waits = False
         """It waits for others, under a bound of its own."""
         self.began = self._outside_since = 0.0
         self.pings = 0
         self._steps: int | None = None
 
-    def begin(self, timeouts: Timeouts) -> None:
+    def begin(self, limits: Limits) -> None:
         self.began = self._outside_since = monotonic()
-        self.timeouts = timeouts
+        self.limits = limits
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        self.covered = True
+        self.waits = True
         try:
             yield
         finally:
-            self.resumed, self.covered = monotonic(), False
+            self.resumed, self.waits = monotonic(), False
 
     def reach(self, step: int) -> None:
         if self.step is None:
@@ -73,37 +78,37 @@ class Progress:
         elif step > self.step:
             self.step = step
 
-    def open(self, name: str, timeouts: Timeouts) -> float:
+    def open(self, name: str, limits: Limits) -> float:
         now = monotonic()
-        if not self.sections and now - self._outside_since > timeouts._seen.get(OUTSIDE, -1.0):
-            timeouts._seen[OUTSIDE] = now - self._outside_since
+        if not self.sections and now - self._outside_since > limits.seen.get(OUTSIDE, -1.0):
+            limits.seen[OUTSIDE] = now - self._outside_since
         if name == "step" and self._steps is None:
             self._steps = 0
         self.sections[name] = now
         return now
 
-    def close(self, name: str, timeouts: Timeouts) -> float:
+    def close(self, name: str, limits: Limits) -> float:
         self._outside_since = now = monotonic()
-        if timeouts._limits_sections and name in timeouts.rank_section_timeouts:
+        if limits.of_sections and name in limits.rank_section_timeouts:
             self.resumed = now
-        if (took := now - self.sections.pop(name, now)) > timeouts._seen.get(key := ":" + name, -1):
-            timeouts._seen[key] = took
+        if (took := now - self.sections.pop(name, now)) > limits.seen.get(key := ":" + name, -1):
+            limits.seen[key] = took
         if name == "step":
             self._steps = (self._steps or 0) + 1
         return now
 
-    def limits(self, soft: float) -> list[Limit]:
+    def in_force(self, soft: float) -> list[Limit]:
         """The most specific limits that are set. With none, `soft_timeout` is in force."""
-        if not (timeouts := self.timeouts):
+        if not (limits := self.limits):
             return []
         steps = self.pings if self._steps is None else self._steps
-        warming, listed = steps < timeouts.num_warmup_iterations, timeouts.rank_section_timeouts
+        warming, listed = steps < limits.num_warmup_iterations, limits.rank_section_timeouts
 
         def limit(start: float, seconds: float, name: str, section: str = "") -> Limit:
             if warming and seconds < math.inf and (section == "step" or name == OUTSIDE):
                 seconds, name = soft, f"soft_timeout, standing in for {name}"
             # A new limit does not reach back to the interval that was under way.
-            return Limit(max(start, timeouts._changed_at), seconds, name, section)
+            return Limit(max(start, limits.changed_at), seconds, name, section)
 
         sections = dict(self.sections)
         found = [
@@ -113,9 +118,9 @@ class Progress:
         ]
         if found:
             return found
-        if not sections and (outside := timeouts.rank_out_of_section_timeout):
+        if not sections and (outside := limits.rank_out_of_section_timeout):
             found.append(limit(self._outside_since, outside, OUTSIDE))
         name, start = HEARTBEAT if self.pinged else INITIAL, self.pinged or self.began
-        if heartbeat := getattr(timeouts, name):
+        if heartbeat := getattr(limits, name):
             found.append(limit(max(start, self.resumed), heartbeat, name))
         return found

@@ -18,6 +18,8 @@ _SIGNAL_FOR_PID_1 = signal.SIGRTMIN + 9
 
 
 class _SigEvent(ctypes.Structure):
+    """Linux's `struct sigevent`."""
+
     _fields_ = (
         ("value", ctypes.c_void_p),
         ("signo", ctypes.c_int),
@@ -28,6 +30,8 @@ class _SigEvent(ctypes.Structure):
 
 
 class Timer:
+    """A POSIX timer that sends a signal to the process, or to one thread."""
+
     def __init__(self, signum: int, thread: int = 0) -> None:
         self._id = ctypes.c_void_p()
         self._at = math.inf

@@ -23,21 +23,25 @@ _SHORTEST_TICK = 0.01
 
 
 class Alarms(Protocol):
+    """What the watchdog calls. None may block."""
+
     def stalled(self) -> None: ...
     def ctrl_c(self) -> None: ...
     def review_extension(self) -> None:
-        """Whether the rank covers its peers, or they it, may have changed."""
+        """Whether this rank extends the others' timeouts, or they its, may have changed."""
 
 
 class Watchdog:
+    """Works out when the rank counts as stalled and when it is killed, and sets the timers."""
+
     def __init__(
         self, config: FaultToleranceConfig, interrupter: Interrupter, alarms: Alarms
     ) -> None:
         self.soft = config.soft_timeout or math.inf
         self.hard = config.hard_timeout or math.inf
         self.debugging = False
-        self.offered = False
-        """Some rank offers to cover those who wait for it."""
+        self._offered = False
+        """Some rank extends the timeouts of those who wait for it."""
         self.ring = -1
         """Where Python writes the numbers of signals. A forked child must let go of it."""
         self._config, self._interrupter, self._alarms = config, interrupter, alarms
@@ -50,7 +54,7 @@ class Watchdog:
         """When the probe was sent that may still await its answer."""
         self._frozen: float | None = None
         self._ctrl_c_at = math.inf
-        self._held = self._closing = self._covered = False
+        self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []
         self._stacks: Timer | None = None
 
@@ -87,17 +91,21 @@ class Watchdog:
         with self._lock:
             self._push(time.monotonic())
 
-    def hold(self, held: bool) -> None:
-        """Stops the clock while this rank waits for one that is excused or within its own limit."""
-        if held != self._held:
+    def extend(self, extended: bool) -> None:
+        """Stops the clock while this rank waits for one that extends its timeouts."""
+        if extended != self._extended:
             with self._lock:
-                self._held, self._since = held, time.monotonic()
+                self._extended, self._since = extended, time.monotonic()
                 self._note_pause(self._since)
 
-    def excuse(self, progress: Progress, change: int) -> None:
+    def unprotect(self, progress: Progress, change: int) -> None:
+        """Counts `disable_hang_protection()` blocks as they open and close."""
         with self._lock:
-            before, progress.excused = progress.excused, max(0, progress.excused + change)
-            if bool(before) != bool(progress.excused):
+            before, progress.unprotected = (
+                progress.unprotected,
+                max(0, progress.unprotected + change),
+            )
+            if bool(before) != bool(progress.unprotected):
                 self._restart(time.monotonic())
 
     def freeze(self) -> float:
@@ -107,7 +115,16 @@ class Watchdog:
             self._frozen = self._deadlines(now)[1]
             return self._frozen - now
 
+    def offer_extension(self, offered: bool) -> None:
+        self._offered = offered
+        self._alarms.review_extension()
+
+    def probe(self) -> None:
+        """Has the function's thread run the signal handler, which holds it back after a pause."""
+        self._interrupter.probe()
+
     def fence(self, at: float) -> None:
+        """Has the kernel kill this process then, when its lease has run out."""
         with self._lock:
             if not self._closing:
                 self._fence.set(at)
@@ -139,7 +156,7 @@ class Watchdog:
         return math.inf if self._frozen is not None else now - self._last_progress(now)
 
     def blocked(self) -> float:
-        """Seconds without a bytecode, whatever excuses it."""
+        """Seconds without a bytecode, whatever extends its timeouts."""
         now = time.monotonic()
         return now - self._ran(now)
 
@@ -156,16 +173,16 @@ class Watchdog:
         self._note_pause(now)
 
     def _note_pause(self, now: float) -> None:
-        self._pauses.set(self._held or self.debugging or bool(self._progress.excused), now)
+        self._pauses.set(self._extended or self.debugging or bool(self._progress.unprotected), now)
         self._push(now)
 
     def _first_limit(self, now: float) -> Limit | None:
-        limits = self._progress.limits(self.soft)
+        limits = self._progress.in_force(self.soft)
         return min(limits, key=lambda limit: self._pauses.end_of(limit, now), default=None)
 
     def _shortest(self) -> float:
-        timeouts = self._progress.timeouts
-        return min(self.soft, timeouts._shortest() if timeouts else math.inf)
+        limits = self._progress.limits
+        return min(self.soft, limits.shortest() if limits else math.inf)
 
     def _tick(self) -> float:
         """Short enough to see every limit before it runs out, and then sleep until it does."""
@@ -173,7 +190,7 @@ class Watchdog:
 
     def _last_progress(self, now: float) -> float:
         progress = self._progress
-        if progress.excused or progress.covered or self._held:
+        if progress.unprotected or progress.waits or self._extended:
             return now
         return max(self._since, progress.resumed, min(self._ran(now), progress.pinged or now))
 
@@ -190,7 +207,7 @@ class Watchdog:
 
     def _deadlines(self, now: float) -> tuple[float, float]:
         """When the rank counts as stalled, and when it is killed."""
-        if self._progress.excused or self.debugging:
+        if self._progress.unprotected or self.debugging:
             return math.inf, math.inf
         if self._frozen is not None:
             return math.inf, self._frozen
@@ -246,6 +263,6 @@ class Watchdog:
             self._alarms.ctrl_c()
         if now >= stall:
             self._alarms.stalled()
-        covered, self._covered = self._covered, self.debugging or bool(self.own_limit())
-        if covered or self._covered or self.offered:
+        extending, self._extending = self._extending, self.debugging or bool(self.own_limit())
+        if extending or self._extending or self._offered:
             self._alarms.review_extension()

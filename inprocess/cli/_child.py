@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from inprocess._launch import variables
 from inprocess._reporting import status
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -19,14 +20,16 @@ _libc = ctypes.CDLL(None)
 
 
 class Child:
+    """A rank's process, with the file in which it reports its status."""
+
     def __init__(
         self, command: list[str], environ: Mapping[str, str], file: Path, mask: Iterable[int]
     ) -> None:
-        self.rank, self.replaces = int(environ.get("RANK") or 0), status.REPLACES in environ
+        self.rank, self.replaces = int(environ.get("RANK") or 0), variables.REPLACES in environ
         self.started = time.monotonic()
         self.process = subprocess.Popen(
             command,
-            env={**environ, status.FILE: str(file)},
+            env={**environ, variables.STATUS_FILE: str(file)},
             start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice.
             preexec_fn=functools.partial(_follow_parent, os.getpid(), mask),
         )

@@ -26,6 +26,8 @@ _TORCH_RUN_ON = "2.11", "2.12", "2.13", "2.14", "2.16"
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output."""
+
     level: Literal["ok", "warn", "FAIL"]
     topic: str
     text: str

@@ -15,6 +15,8 @@ _MOST_MARKS = 8
 
 
 class Bar(NamedTuple):
+    """One stretch of a rank's timeline."""
+
     row: int
     role: str
     start: float

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from inprocess._launch import variables
 from inprocess._membership.transport.job_address import JobAddress
 from inprocess._reporting import status
 from inprocess.cli._child import Child, adopt_orphans
@@ -25,6 +26,8 @@ _MOST_FALSE_STARTS = 3
 
 
 class Supervisor:
+    """The main loop of `inprocess run`."""
+
     def __init__(self, command: list[str], folder: Path, *, whole_job: bool, respawn: bool) -> None:
         self._command, self._folder, self._respawn = command, folder, respawn
         self._children: list[Child] = []
@@ -94,7 +97,7 @@ class Supervisor:
             met = lost.replaces or lost.status.job_address
             if self._job_address or not met:
                 del self._vacancies[lost]
-                address_file = {status.REPLACES: str(self._folder / "card")} if met else {}
+                address_file = {variables.REPLACES: str(self._folder / "card")} if met else {}
                 self.start({**self._environs[lost.rank], **address_file}, lost.status.seen)
 
     def _pass_on(self, signum: int) -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import click
 
-from inprocess._launch import schedulers
+from inprocess._launch import schedulers, variables
 from inprocess._launch.variables import Launch
-from inprocess._reporting import status
 from inprocess.cli._child import end_descendants
 from inprocess.cli._supervisor import Supervisor
 from inprocess.config import from_environment
@@ -76,7 +75,7 @@ def _whole_job(nproc: int) -> list[dict[str, str]]:
 
 
 def _one_rank() -> dict[str, str]:
-    environ = _inherited() | schedulers.variables(os.environ) | {status.KEPT: "1"}
+    environ = _inherited() | schedulers.variables(os.environ) | {variables.KEPT: "1"}
     Launch.read(environ)
     return environ
 

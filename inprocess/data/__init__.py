@@ -20,6 +20,8 @@ _FORMAT_VERSION = 1
 
 @attrs.frozen(kw_only=True)
 class _Order:
+    """The order of samples, which depends on nothing but these values."""
+
     samples: int
     batch_size: int
     shuffle: bool

@@ -16,6 +16,8 @@ _kept: "weakref.WeakKeyDictionary[object, dict[str, Skips]]" = weakref.WeakKeyDi
 
 
 class Skips(msgspec.Struct):
+    """One rank's record of the batches that ended attempts."""
+
     attempt: int = -1
     """The one in which the ranks agreed on this."""
     skipped: list[int] = []

@@ -14,7 +14,7 @@ _ACTIONS = {1: "a reset", 2: "a reboot", 3: "its peer traffic drained", 4: "a dr
 
 
 class Gpu:
-    """`seen` names the devices and links that were once up, so that their absence is a finding."""
+    """Asks NVML. `seen` names the devices and links that were up, whose absence is a finding."""
 
     def __init__(self, seen: set[str], index: int | None = None) -> None:
         self._seen, self._index = seen, index

@@ -11,17 +11,26 @@ import psutil
 import torch
 
 from inprocess import _text
+from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._os.threads import Reaper, poll
 from inprocess.config import FaultToleranceConfig
+from inprocess.state import State
 
 _MIB = 1 << 20
 _log = logging.getLogger("inprocess")
 
 
-class Leftovers:
-    """Made before an attempt. `kept` gives the bytes that the GPU holds on purpose."""
+class Leftovers(Participant):
+    """Compares with the start of the attempt. `kept` gives the GPU's bytes held on purpose."""
 
     def __init__(self, config: FaultToleranceConfig, kept: Callable[[], int]) -> None:
         self._config, self._kept = config, kept
+        self._note_start()
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._note_start()
+
+    def _note_start(self) -> None:
         self._allocated, self._threads = self._in_use(), set(threading.enumerate())
         self._children = set(self._list_children())
 
@@ -39,7 +48,8 @@ class Leftovers:
                     _text.one_line(running),
                 )
                 return
-            _await_any(threads, min(deadline, time.monotonic() + config.gpu_memory_poll_interval))
+            pause = min(deadline - time.monotonic(), config.gpu_memory_poll_interval)
+            poll(lambda: not all(thread.is_alive() for thread in threads), pause)
             gc.collect()
 
     def report_children(self) -> None:
@@ -58,13 +68,8 @@ class Leftovers:
     def _may_free(self) -> list[threading.Thread]:
         """A daemon thread of the user's is meant to run for ever."""
         new = [thread for thread in threading.enumerate() if thread not in self._threads]
-        return [thread for thread in new if not thread.daemon or thread.name == "inprocess-reaper"]
+        return [thread for thread in new if not thread.daemon or thread.name == Reaper.NAME]
 
     def _list_children(self) -> list[psutil.Process]:
         checked = self._config.check_remaining_processes
         return psutil.Process().children(recursive=True) if checked else []
-
-
-def _await_any(threads: list[threading.Thread], deadline: float) -> None:
-    while all(thread.is_alive() for thread in threads) and time.monotonic() < deadline:
-        time.sleep(0.005)

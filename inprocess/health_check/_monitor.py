@@ -23,7 +23,7 @@ _log = logging.getLogger("inprocess")
 
 @attrs.frozen
 class Probe:
-    """`look` returns what it found, or `None` if there is no such hardware.
+    """One built-in check. `look` returns what it found, or `None` if there is no such hardware.
 
     A `HealthCheckError` is a definite finding. Any other exception is a mere failure to find out.
     """
@@ -68,6 +68,8 @@ def thresholds(config: FaultToleranceConfig) -> Thresholds:
 
 
 class Monitor:
+    """Runs the probes before each attempt, and on a thread during it."""
+
     def __init__(
         self,
         config: FaultToleranceConfig,
@@ -77,7 +79,7 @@ class Monitor:
     ) -> None:
         self.error: Exception | None = None
         """Why this rank must leave."""
-        self._config, self._say = config, say
+        self._config, self._say, self.seen = config, say, seen
         self._gpu = Gpu(seen)
         self._probes = probes(config, self._gpu, seen, replaces)
         self._entry, self._limits = Entry(), thresholds(config)

@@ -12,6 +12,8 @@ __all__ = ["DDPStrategy", "FabricDDPStrategy", "ProgressCallback"]
 
 
 class _Environment(TorchElasticEnvironment):
+    """Torchrun's environment, at any world size."""
+
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         """The wrapper decides the world size, whatever `devices * num_nodes` is."""
 
@@ -30,6 +32,8 @@ def _device(devices: list[torch.device] | None, local_rank: int) -> torch.device
 
 
 class _Following:
+    """Makes a strategy follow the wrapper's rank and world size."""
+
     parallel_devices: Any
     local_rank: int
     global_rank: int

@@ -10,6 +10,8 @@ from inprocess.rank_assignment._layout import Layout
 
 @attrs.frozen(kw_only=True)
 class Options:
+    """Those keywords, checked."""
+
     layout: Layout = attrs.field(validator=attrs.validators.instance_of(Layout))
     snapshot: bool = attrs.field(validator=attrs.validators.instance_of(bool))
     every: int = attrs.field(validator=at_least(1))

@@ -9,6 +9,7 @@ complete everywhere, which frees the one before that.
 """
 
 import logging
+import threading
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,11 +19,12 @@ import torch
 from msgspec.structs import replace
 
 from inprocess._watchdog.interrupt import RankShouldRestart
-from inprocess.exception import RestartAbort
+from inprocess.exception import RestartAbort, RestartError
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects, encode
 from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
 from inprocess.memory._capture.snapshot import Snapshot
+from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._options import Options
 from inprocess.memory._replication.placement import Placement
@@ -38,21 +40,29 @@ _SURVEYED = frozenset(10**power for power in range(10))
 _log = logging.getLogger("inprocess")
 
 
-class _Call(Protocol):
+class Call(Protocol):
+    """What the memory uses of the attempt's `CallWrapper`."""
+
+    def ping(self, step: int) -> None: ...
+    def safe_point(self) -> None: ...
     def atomic(self) -> AbstractContextManager[None]: ...
     def disable_hang_protection(self) -> AbstractContextManager[None]: ...
 
 
 class Recorder:
+    """Restores the objects, and then takes their state at each update and commit."""
+
     def __init__(
         self,
-        call: _Call,
+        call: Call,
         placement: Placement,
         cache: SnapshotCache,
+        window: UpdateWindow,
         objects: Objects,
         options: Options,
     ) -> None:
         self._call, self._placement, self._cache, self._objects = call, placement, cache, objects
+        self._window = window
         self._options, self._peers = options, placement.peers()
         self._saver = Saver(options, self._peers, cache, call.disable_hang_protection)
         restore = Restore(placement, cache, self._peers, objects, options.parts)
@@ -76,11 +86,14 @@ class Recorder:
         """What in the local state has ever changed between the start of an update and its commit.
         """
 
-    def start(self) -> None:
-        """Makes this attempt's first copies, and only then drops the last attempt's."""
+    def start(self, threads: list[threading.Thread]) -> None:
+        """Makes this attempt's first copies, and only then drops the last attempt's.
+
+        `threads` gets those that receive other ranks' copies.
+        """
         placement, cache = self._placement, self._cache
         if placement.restarts and placement.size > 1:
-            self._replicator = Replicator(self._peers, self._hosts, cache)
+            self._replicator = Replicator(self._peers, self._hosts, cache, threads)
         self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
         self._record(due=True)
         self._meet()
@@ -94,6 +107,14 @@ class Recorder:
             self._hooks.append(inner.register_step_pre_hook(hook))
 
     def commit(self) -> None:
+        """Ends a step, pings, and is a safe point."""
+        if not hasattr(self, "_call"):
+            raise RestartError("This Memory's attempt has ended. Call remember() in each attempt.")
+        self._commit()
+        self._call.ping(self.step)
+        self._call.safe_point()
+
+    def _commit(self) -> None:
         step = self.step + 1
         due = self._is_copying() and (step % self._options.every == 0 or not self._unreplicated)
         if not self._pre_update:
@@ -103,7 +124,7 @@ class Recorder:
         self._snapshot, self._pre_update = self._capture(step), None
         self.step, self._updates = step, 0
         self._record(due)
-        self._cache.committed, self._cache.window.updating = step, False
+        self._cache.committed, self._window.updating = step, False
         if step in _SURVEYED and self._survey(may_differ=False):
             self._record(due=True)
         if self._saver.is_due(step):
@@ -128,7 +149,7 @@ class Recorder:
         self._replicator.settle()
 
     def finish(self) -> None:
-        self._cache.window.updating = False
+        self._window.updating = False
         self._saver.finish(self._snapshot if self._alike else None, self._theirs, self._objects)
 
     def close(self) -> None:
@@ -168,7 +189,7 @@ class Recorder:
             if not self._snapshot.is_intact():
                 self._warn("weights changed between commit() and optimizer.step()")
             pre_update = self._send_pre_update()
-            self._cache.window.open(self._peers.barrier, self._check)
+            self._window.open(self._peers.barrier, self._check)
             self._pre_update = pre_update
         self._cache.updated = True
         self._snapshot.invalidate()

@@ -19,6 +19,8 @@ _LONGEST_KEYS = 4096
 
 @attrs.frozen
 class Chain:
+    """The user's policies, applied in turn."""
+
     policies: tuple[Step, ...] = ()
 
     def keys(self, state: State, before: Keys = ()) -> Keys:

@@ -22,6 +22,8 @@ _FUNCTION, _FABRIC, _NAME = "the domain function", "the GPU fabric", "the host n
 
 @attrs.frozen
 class _Node:
+    """One host, with its ranks and its domain."""
+
     name: str
     ranks: list[int]
     place: int

@@ -13,6 +13,8 @@ from inprocess.state import State
 
 
 class LayerFlag(enum.Flag):
+    """Whether a layer's ranks may stand in for lost ones."""
+
     RESERVE = enum.auto()
     """The search for a spare may pass through this layer."""
     BACKFILL = enum.auto()
@@ -33,6 +35,8 @@ class Layer:
 
 @attrs.define(eq=False)
 class _Branch:
+    """One group of a layer, with what lies below it."""
+
     layer: Layer
     ranks: list[int] = attrs.Factory(list)
     """Depth first."""
@@ -81,6 +85,8 @@ class Tree(RankAssignment):
 
 
 class _Forest:
+    """The tree of all ranks, while a roster is worked out."""
+
     def __init__(self, layers: tuple[Layer, ...], roster: Roster) -> None:
         self.spares: set[int] = set()
         self._branches: dict[tuple[str, ...], _Branch] = {}

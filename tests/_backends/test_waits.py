@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from inprocess._backends import gloo
-from inprocess._torch import stores
+from inprocess._backends import gloo_objects
+from inprocess._torch import store_hooks
 from tests.harness import die, free_port, throw, until, usual, wrapped
 
 MB = 1 << 20
 
 
 def test_gloo_exports_what_the_abort_calls():
-    assert len(gloo.vtables()) == 2
+    assert len(gloo_objects.vtables()) == 2
 
 
 @pytest.mark.parametrize("fault", [throw, die])
@@ -100,7 +100,7 @@ def test_transfer_that_was_under_way(run):
 
 
 def test_socket_shutdown_alone_would_not_end_that_transfer(run, monkeypatch):
-    monkeypatch.setattr(gloo, "vtables", dict)
+    monkeypatch.setattr(gloo_objects, "vtables", dict)
     job = run(dies_mid_transfer, size=2, soft_timeout=2, hard_timeout=3)
     assert job.codes[0] == -signal.SIGKILL
 
@@ -260,7 +260,7 @@ def test_users_store_that_waits_for_its_server_or_its_workers(run, host):
 
 
 def test_users_store_that_starts_after_the_abort_does_not_keep_its_port(run, monkeypatch):
-    port, construct = free_port(), stores.construct
+    port, construct = free_port(), store_hooks.construct
 
     def train(me, call):
         def late(init, given, aborting):
@@ -272,7 +272,7 @@ def test_users_store_that_starts_after_the_abort_does_not_keep_its_port(run, mon
 
             construct(start, given, aborting)
 
-        monkeypatch.setattr(stores, "construct", construct if call.iteration else late)
+        monkeypatch.setattr(store_hooks, "construct", construct if call.iteration else late)
         if me.rank == 1 and not call.iteration:
             me.await_event("starting")
             throw()

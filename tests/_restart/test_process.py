@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from inprocess._os import numa
-from inprocess._restart import loop
+from inprocess._restart import membership
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, usual, wrapped
 
@@ -37,7 +37,7 @@ def test_exception_hook_exits_without_waiting_for_threads():
 
 def test_waiting_spare_imports_what_an_optimizer_would(jobs):
     def main(me):
-        asked = loop.importlib = types.SimpleNamespace()
+        asked = membership.importlib = types.SimpleNamespace()
         asked.import_module = lambda name: me.log("imported", name=name)
         return wrapped(me, train, rank_assignment=MaxActiveWorldSize(1))
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import inprocess
-from inprocess._restart import loop
+from inprocess._restart import membership
 from inprocess.exception import RestartAbort
 from inprocess.initialize import RetryController
 from inprocess.rank_assignment import FillGaps, FilterCountGroupedByKey, MaxActiveWorldSize
@@ -310,14 +310,14 @@ def test_nested_call_is_refused(run):
 
 
 def test_spare_whose_warm_up_fails_is_still_promoted(run, monkeypatch):
-    monkeypatch.setattr(loop, "_WARM_UP_AFTER", 0.01)
+    monkeypatch.setattr(membership, "_WARM_UP_AFTER", 0.01)
 
     def hooks(me):
         def fail(name):
             me.log("warming")
             raise ImportError(name)
 
-        monkeypatch.setattr(loop, "importlib", types.SimpleNamespace(import_module=fail))
+        monkeypatch.setattr(membership, "importlib", types.SimpleNamespace(import_module=fail))
         return {}
 
     def train(me, call):

@@ -38,7 +38,7 @@ def grows(job, what="fds"):
 @ON_AND_OFF
 @pytest.mark.parametrize("stale", ["gradients", "wrapper"])
 def test_module_sheds_its_old_ddp(run, monkeypatch, on, stale):
-    on or monkeypatch.setattr(ddp.Replicas, "detach", nothing)
+    on or monkeypatch.setattr(ddp.DdpWrappers, "detach", nothing)
     importlib.import_module("torch._dynamo")
     model = torch.nn.Linear(1, 1, bias=False)
 
@@ -85,7 +85,7 @@ def test_compilation_under_way_is_finished_and_kept(jobs, on):
         state["compilations"] += 1
         if state["call"].iteration == 0:
             state["me"].log("compiling")
-            until(lambda: state["call"]._attempt.scope.stopping)
+            until(lambda: state["call"]._services.gate.stopping)
             time.sleep(0.3)
         return graph
 
@@ -110,7 +110,7 @@ class Rank(IterableDataset):
 
 @ON_AND_OFF
 def test_persistent_workers_do_not_keep_the_old_rank(run, monkeypatch, on):
-    on or monkeypatch.setattr(loaders.Loaders, "end_workers", nothing)
+    on or monkeypatch.setattr(loaders.Loaders, "release", nothing)
     loader = DataLoader(Rank(), num_workers=1, persistent_workers=True)
 
     def train(me, call):
@@ -142,7 +142,7 @@ def test_children_of_a_fork_server_do_not_keep_the_old_rank(run, monkeypatch, on
 def test_unwaited_collectives_are_released(run, monkeypatch, on):
     from torch.distributed import _functional_collectives as collectives
 
-    on or monkeypatch.setattr(unwaited, "release", nothing)
+    on or monkeypatch.setattr(unwaited.UnwaitedCollectives, "release", nothing)
 
     def train(me, call):
         me.up(call)

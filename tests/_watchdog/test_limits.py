@@ -270,7 +270,7 @@ def test_place_is_the_collective_if_that_broke_before_the_stop_came(run, monkeyp
             hangs_in("data")(me, call)
         except RuntimeError:
             broken.set()
-            until(lambda: call._attempt.scope.begun)
+            until(lambda: call._services.gate.begun)
             raise
 
     job = run(train, size=4, rank_section_timeouts="data:0.3")
@@ -343,11 +343,11 @@ def test_probe_from_another_thread_does_not_erase_an_answer(run):
     """The link thread probes when it has been held up, and may get the GIL before the watchdog."""
 
     def train(me, call):
-        guard = call._attempt._rank.guard
+        watchdog = call._services.gate._watchdog
         time.sleep(1.7)  # The watchdog's probe waits for its answer meanwhile.
         signal.signal(signal.SIGRTMIN + 8, lambda *_: None)  # As if the next were not yet answered.
-        guard.interrupter.probe()
-        return guard.watchdog.blocked()
+        watchdog.probe()
+        return watchdog.blocked()
 
     assert run(train, size=1, soft_timeout=5).returned[0] < 1
 

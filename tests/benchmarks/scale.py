@@ -107,7 +107,7 @@ def coordinate(me, listener, size):
     rules = Rules(end_on_same_exception=False)
     session = Session(listener, "job", local(size), Contacts((peer(0),)), TIMING, rules, Quiet())
     for attempt in range(-1, ROUNDS):
-        began, answered = time.process_time(), session.member.plan
+        began, answered = time.process_time(), session.snapshot.plan
         session.say(arrival(attempt, ()))
         plan = session.wait(
             lambda member, old=answered: None if member.plan is old else member.plan

@@ -59,7 +59,7 @@ def test_restart_waits_for_an_update_under_way(run):
     def dawdle():
         me, call = seen
         me.log("dawdling", iteration=0)
-        while not call._attempt.scope.stopping:
+        while not call._services.gate.stopping:
             time.sleep(0.001)
         time.sleep(0.2)
 
@@ -300,7 +300,11 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
         memory.commit()
         after = [state["exp_avg"].data_ptr() for state in optimizer.state.values()]
         own = [*model.parameters(), *(t for s in optimizer.state.values() for t in s.values())]
-        held = {w.data_ptr() for f in call._attempt.cache.snapshots() for w in f.weights.values()}
+        held = {
+            w.data_ptr()
+            for f in call._services.memory._cache.snapshots()
+            for w in f.weights.values()
+        }
         assert held == {tensor.data_ptr() for tensor in own}
         backup_ranks = sum(thread.name == "inprocess-keeper" for thread in threading.enumerate())
         me.log("seen", alive=alive, before=before, after=after, backup_ranks=backup_ranks)

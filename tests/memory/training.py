@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-import inprocess._restart.loop
+import inprocess._restart.worker
 import inprocess.memory._checkpoints.directory
 import inprocess.memory._recorder  # noqa: F401
 from inprocess.rank_assignment import ActiveWorldSizeDivisibleBy, FillGaps, MaxActiveWorldSize

@@ -13,6 +13,8 @@ _ANSWER_TIME = 0.25
 
 
 class AdminServer:
+    """Answers `status` and `drain`, and tells launchers of the successors and the verdict."""
+
     def __init__(self, election: Election, ledger: Ledger, planner: RestartPlanner) -> None:
         self.due = math.inf
         self.alive: dict[int, m.Alive] = {}

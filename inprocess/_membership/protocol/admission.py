@@ -10,6 +10,8 @@ from inprocess._membership.protocol.ledger import Ledger
 
 @attrs.define
 class Applicant:
+    """A replacement that has asked to join."""
+
     join: m.Join
     arrival: m.Arrive | None = None
     """It arrives once it has passed its health checks."""
@@ -17,7 +19,7 @@ class Applicant:
 
 
 class Admission:
-    """An applicant waits here until its launch rank is vacant, and no other is on the way in."""
+    """Holds each applicant until its launch rank is vacant, and no other is on the way in."""
 
     def __init__(self, election: Election, ledger: Ledger) -> None:
         self.applicants: dict[int, Applicant] = {}

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Set
 
 
 class Barrier:
+    """The ranks that a phase still waits for. Progress on one puts its deadline back."""
+
     def __init__(self, awaited: Iterable[int], timeout: float, option: str) -> None:
         self.awaited = set(awaited)
         self.due = math.inf

@@ -25,6 +25,8 @@ _ROUTINE = m.Arrive, m.Ready
 
 
 class Phase(enum.Enum):
+    """Where the cycle of attempts stands. Each value is what the ranks are awaited to do."""
+
     GATHER = "arrive at the restart barrier"
     PLAN = "acknowledge the roster"
     RUN = "return"

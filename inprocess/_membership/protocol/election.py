@@ -12,10 +12,11 @@ from inprocess._membership.protocol.timing import SKEW, Timing
 
 
 class Election:
-    """`view` is `None` at a job's rendezvous, which needs every rank and so no quorum.
+    """One candidacy, and the term that may follow it.
 
-    `rendezvous` is set while no rank can be training: there, a missing rank is awaited for
-    `barrier_timeout`, and elsewhere until its lease has run out.
+    `view` is `None` at a job's rendezvous, which needs every rank and so no quorum. `rendezvous` is
+    set while no rank can be training: there, a missing rank is awaited for `barrier_timeout`, and
+    elsewhere until its lease has run out.
     """
 
     def __init__(

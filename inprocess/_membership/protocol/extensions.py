@@ -1,4 +1,4 @@
-"""Which ranks are excused or within a limit of their own, and so cover those who wait for them."""
+"""Which ranks are unprotected or within a limit of their own, and so may be waited for."""
 
 from collections import Counter
 
@@ -7,6 +7,8 @@ from inprocess._membership.protocol.quorum import Quorum
 
 
 class Extensions:
+    """Announces the strongest timeout extension that any rank gives."""
+
     def __init__(self, quorum: Quorum, me: int) -> None:
         self.extended: dict[int, float] = {}
         self._quorum, self._me = quorum, me

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 
 class Health(enum.Enum):
+    """The state of a launch rank."""
+
     HEALTHY = "HEALTHY"
     SUSPECT = "SUSPECT"
     DEAD = "DEAD"
@@ -23,6 +25,8 @@ class Health(enum.Enum):
 
 
 class Event(enum.Enum):
+    """What can move that state."""
+
     PASSED = enum.auto()
     FAILED = enum.auto()
     """A probe erred or timed out."""
@@ -35,12 +39,16 @@ class Event(enum.Enum):
 
 @attrs.frozen
 class Thresholds:
+    """How many failed probes, passed probes and replacements it takes to move it."""
+
     failures: int = 3
     passes: int = 2
     replacements: int = 5
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One launch rank's line in the ledger."""
+
     health: Health = Health.HEALTHY
     finding: str = ""
     failures: int = 0

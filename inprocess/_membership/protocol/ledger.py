@@ -8,6 +8,8 @@ from inprocess._membership.protocol.health import Entry, Event, Health, Threshol
 
 
 class Ledger:
+    """The health of each launch rank."""
+
     def __init__(self, election: Election, limits: Thresholds) -> None:
         view = election.view
         self.entries = dict(view.ledger)

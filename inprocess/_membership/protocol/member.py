@@ -38,6 +38,8 @@ class Local:
 
 
 class Member:
+    """Follows a coordinator, and searches for the next one when that is lost."""
+
     def __init__(
         self, local: Local, contacts: Contacts, timing: Timing, post: m.Post, now: float
     ) -> None:

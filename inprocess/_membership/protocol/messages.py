@@ -46,10 +46,12 @@ def named(ranks: Iterable[int]) -> str:
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
-    pass
+    """A value on the wire. Its field names are the format, as is a message's class name."""
 
 
 class Peer(Record, frozen=True):
+    """One process, and where it listens."""
+
     rank: int
     host: str
     machine: str
@@ -67,12 +69,16 @@ class Peer(Record, frozen=True):
 
 
 class Loss(Record, frozen=True):
+    """How a process was lost."""
+
     text: str
     primary: bool = True
     """Whether it can be why the attempt ended, rather than something that followed."""
 
 
 class Score(Record, frozen=True):
+    """How far the job has got, and how many attempts got nowhere."""
+
     best: int | None = None
     without_progress: int = field(default=0, name="barren")
     """Attempts in a row that gained too little."""
@@ -103,7 +109,7 @@ class View(Record, frozen=True):
 
 
 class Census(Record, frozen=True):
-    """For the ranks that keep records, by launch rank. From `culprits` on, of the last attempt."""
+    """The whole roster by launch rank, for records. From `culprits` on, of the last attempt."""
 
     active: tuple[int, ...]
     spares: tuple[int, ...]
@@ -139,6 +145,8 @@ class Report(Record, frozen=True):
 
 
 class Cause(Record, frozen=True):
+    """The coordinator's finding on why an attempt ended."""
+
     attempt: int
     kind: Literal["exception", "hang", "loss", "planned"]
     culprits: tuple[int, ...]
@@ -148,7 +156,7 @@ class Cause(Record, frozen=True):
 
 
 class Message(Record, frozen=True, tag=True):
-    pass
+    """One line on a link."""
 
 
 class Join(Message, frozen=True):
@@ -167,39 +175,51 @@ class Join(Message, frozen=True):
 
 
 class Arrive(Message, frozen=True):
+    """The sender has left the last attempt, and waits for a roster."""
+
     report: Report
     keys: Keys
 
 
 class Ready(Message, frozen=True):
+    """Acknowledges a plan. Rank 0 adds the port of its store."""
+
     serial: int
     port: int = 0
 
 
 class Fault(Message, frozen=True):
+    """The sender's attempt has failed."""
+
     dump: bool = False
 
 
 class Returned(Message, frozen=True):
-    pass
+    """The sender's function has returned."""
 
 
 class Finished(Message, frozen=True):
+    """Acknowledges a `Finish`."""
+
     known: bool
 
 
 class Alive(Message, frozen=True):
+    """Answers a `Beat` with the function's progress."""
+
     idle: float
     step: int | None = None
 
 
 class Extend(Message, frozen=True, tag="Excuse"):
-    """The sender is excused, or within a limit of its own this long. Zero withdraws that."""
+    """Extends the timeouts of those who wait for the sender, this strongly. Zero withdraws that."""
 
     strength: float
 
 
 class Gone(Message, frozen=True):
+    """These processes of the sender's machine are dead."""
+
     ranks: dict[int, Loss]
 
 
@@ -211,6 +231,8 @@ class Leave(Message, frozen=True):
 
 
 class Quit(Message, frozen=True):
+    """Ends the job on every rank."""
+
     text: str
     for_good: bool = False
 
@@ -223,32 +245,40 @@ class Checked(Message, frozen=True):
 
 
 class Roll(Message, frozen=True):
-    """Each rank sends it back."""
+    """A roll call, which each rank sends back."""
 
     serial: int
 
 
 class Preempt(Message, frozen=True):
-    pass
+    """The sender got `preemption_signal`."""
 
 
 class Poll(Message, frozen=True):
+    """Asks how many safe points a rank has reached."""
+
     serial: int
     action: Action
 
 
 class Count(Message, frozen=True):
+    """Answers a `Poll`."""
+
     serial: int
     reached: int
 
 
 class Target(Message, frozen=True):
+    """The safe point at which all ranks act."""
+
     serial: int
     at: int
     action: Action
 
 
 class Parked(Message, frozen=True):
+    """The sender waits at that safe point."""
+
     serial: int
 
 
@@ -259,16 +289,18 @@ class Watch(Message, frozen=True):
 
 
 class Drain(Message, frozen=True):
+    """From an operator: takes a host out of the job, or lets it in again."""
+
     host: str
     undo: bool = False
 
 
 class Ask(Message, frozen=True):
-    pass
+    """From an operator: asks for a `Survey`."""
 
 
 class Row(Struct, frozen=True):
-    """`inprocess status --json` prints these as they are."""
+    """One rank in a `Survey`. `inprocess status --json` prints these as they are."""
 
     launch_rank: int
     rank: int | None
@@ -283,6 +315,8 @@ class Row(Struct, frozen=True):
 
 
 class Survey(Message, frozen=True):
+    """The state of every rank."""
+
     attempt: int
     phase: str
     coordinator: int
@@ -290,28 +324,34 @@ class Survey(Message, frozen=True):
 
 
 class Notice(Message, frozen=True):
-    """For the coordinator's own log, or for an operator who asked something."""
+    """A line for the coordinator's own log, or for an operator who asked something."""
 
     text: str
     outcome: Literal["", "done", "refused"] = ""
 
 
 class Offer(Message, frozen=True):
+    """A candidate's first word to one who dials it."""
+
     leading: bool
     resigned: bool
 
 
 class Welcome(Message, frozen=True):
-    pass
+    """The sender leads, and counts the receiver in."""
 
 
 class Update(Message, frozen=True):
+    """The receiver's contacts: the successors, and the processes of its machine."""
+
     line: tuple[Peer, ...]
     mates: tuple[Peer, ...]
     view: View | None
 
 
 class Plan(Message, frozen=True):
+    """The receiver's rank in the next attempt."""
+
     serial: int
     attempt: int
     rank: int
@@ -328,6 +368,8 @@ class Plan(Message, frozen=True):
 
 
 class Start(Message, frozen=True):
+    """All have acknowledged the plan. Gives the address of the attempt's store."""
+
     address: str
     port: int
     elapsed: float = 0.0
@@ -335,17 +377,21 @@ class Start(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
+    """The attempt is over."""
+
     loss: bool
     dump: bool = False
     planned: str = ""
 
 
 class Beat(Message, frozen=True):
+    """The coordinator's heartbeat, which may ask for an `Alive`."""
+
     asks: bool
 
 
 class Extension(Message, frozen=True, tag="Hold"):
-    """The strongest cover that any rank gives, and whether the coordinator's own gives one."""
+    """The strongest extension that any rank gives, and whether the coordinator's own gives one."""
 
     strength: float = 0.0
     coordinator: bool = False
@@ -358,10 +404,14 @@ class Finish(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    """The job is complete."""
+
     gone: dict[int, Loss]
 
 
 class End(Message, frozen=True):
+    """The job ends without completing."""
+
     kind: EndKind
     text: str
     gone: dict[int, Loss] = {}
@@ -370,6 +420,8 @@ class End(Message, frozen=True):
 
 
 class Out(Message, frozen=True):
+    """The job goes on without the receiver."""
+
     kind: Literal["discarded", "evicted", "isolated"]
     text: str
     for_good: bool = False

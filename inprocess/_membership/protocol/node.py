@@ -17,13 +17,15 @@ from inprocess._membership.protocol.timing import Timing
 
 @attrs.frozen
 class _LocalEvent:
+    """What happened on a link from this process to itself."""
+
     link: int
     what: m.Message | m.Break | None
     """`None` opens the link."""
 
 
 class Node:
-    """Events come in through the methods, and decisions go out through `post`.
+    """A state machine: events come in through the methods, and decisions go out through `post`.
 
     `post` numbers links from 1. A link from this process to itself stays in memory, and its
     two ends have negative numbers: odd for the member, and one lower for the coordinator.

@@ -17,6 +17,8 @@ _GROWTH_DELAY = 1.0
 
 
 class RestartPlanner:
+    """Decides whether the attempt should end at a safe point, and has the ranks agree on one."""
+
     def __init__(self, election: Election, ledger: Ledger, rules: Rules) -> None:
         self.reason = ""
         """Why the attempt should end at a safe point."""

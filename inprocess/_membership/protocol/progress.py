@@ -11,6 +11,8 @@ SAME_EXCEPTION_LIMIT = 3
 
 
 class ProgressTracker:
+    """Ends a job whose attempts gain nothing, or keep failing in the same way."""
+
     def __init__(self, rules: Rules, score: m.Score) -> None:
         self.score = self.next_score = score
         self._rules = rules

@@ -10,7 +10,7 @@ LINE_LENGTH = 16
 
 
 class Quorum:
-    """Voters are all who are not known to be dead. Those with a link are present."""
+    """The voters, who are all that are not known to be dead. Those with a link are present."""
 
     def __init__(self, voters: Iterable[int], fresh: Iterable[int], post: m.Post) -> None:
         self.voters = set(voters)

@@ -11,6 +11,8 @@ from inprocess.rank_assignment._roster import Roster
 
 @attrs.define
 class RankTable:
+    """The roster: every process in rank order, and which of them are active or lost."""
+
     order: list[int]
     active: set[int]
     peers: dict[int, m.Peer]

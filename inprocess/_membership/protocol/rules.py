@@ -9,6 +9,8 @@ from inprocess.rank_assignment._roster import Roster
 
 @attrs.frozen
 class Rules:
+    """The policies and limits that the coordinator applies."""
+
     chain: Chain = Chain()
     end_on_same_exception: bool = True
     most_without_progress: int = 0

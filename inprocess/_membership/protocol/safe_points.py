@@ -15,7 +15,7 @@ from inprocess._membership.protocol.quorum import Quorum
 
 @attrs.define
 class SafePointCounter:
-    """One rank's side, for one attempt. The function's thread shares it without a lock."""
+    """One rank's count in one attempt. The function's thread writes `reached` alone."""
 
     reached: int = 0
     halt_at: float = math.inf
@@ -32,7 +32,7 @@ class SafePointCounter:
 
 
 class SafePointChooser:
-    """The coordinator's side, for one attempt."""
+    """The coordinator's side, for one attempt: polls the ranks, and names the safe point."""
 
     def __init__(self, quorum: Quorum, active: Iterable[int]) -> None:
         self.action: m.Action = ""

@@ -10,6 +10,8 @@ _HEAD_START = 0.2
 
 
 class Search:
+    """Dials the candidates until `deadline`, and collects their offers."""
+
     def __init__(self, line: Iterable[Peer], post: Post, now: float, deadline: float) -> None:
         self.deadline = deadline
         self.links: dict[int, Peer] = {}

@@ -18,7 +18,10 @@ _TRIES = 3
 
 
 class AdminClient:
-    """With no `patience` given, it looks for a coordinator for as long as a rank would."""
+    """Sends one request, and reads the answers.
+
+    With no `patience` given, it looks for a coordinator for as long as a rank would.
+    """
 
     def __init__(
         self, job_address: JobAddress, request: m.AdminRequest | None, patience: float | None = None

@@ -3,15 +3,12 @@
 import contextlib
 import ctypes
 import glob
-import logging
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from inprocess import _text
 from inprocess._membership.protocol import messages as m
 from inprocess._os import files
 
@@ -19,10 +16,11 @@ FORMAT_VERSION = 1
 _NAME = "inprocess-card"
 _MFD_CLOEXEC = 1
 _LARGEST = 1 << 16
-_PATIENCE = 2.0
 
 
 class JobAddress(msgspec.Struct, frozen=True):
+    """A job's id, and the ranks that may coordinate it. This is the rendezvous file's format."""
+
     job: str
     call: int
     """How many wrapped calls the job has been through."""
@@ -68,53 +66,18 @@ def of_local_ranks() -> Iterator[tuple[int, JobAddress]]:
                 yield int(link.split("/")[2]), job_address
 
 
-def _memory_file() -> int:
-    """Conda's Pythons are built against a glibc too old for them to have `os.memfd_create`."""
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
-    return fd
+class AddressFile:
+    """Shows a job's address in a memory file, which needs no folder and ends with the process."""
 
-
-class AddressPublisher:
-    """Shows a rank's job address.
-
-    The descriptor needs no directory, and is gone with the process.
-    """
-
-    def __init__(self, shared: str | None) -> None:
-        self.fd = _memory_file()
-        self._shared = Path(shared).absolute() if shared else None
+    def __init__(self) -> None:
+        # Conda's Pythons are built against a glibc too old for them to have `os.memfd_create`.
+        self.fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
+        if self.fd < 0:
+            raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
         self._size = 0
-        self._writer: threading.Thread | None = None
-        self._newest: JobAddress | None = None
-        self._warned = False
 
-    def show(self, job_address: JobAddress, leading: bool) -> None:
-        """Does not block: shared storage can."""
-        data = msgspec.json.encode(job_address).ljust(self._size)
-        self._size = os.pwrite(self.fd, data, 0)
-        if leading and self._shared:
-            self._newest, earlier = job_address, self._writer
-            self._writer = threading.Thread(
-                target=self._share, args=(job_address, earlier), name="inprocess-card", daemon=True
-            )
-            self._writer.start()
+    def write(self, address: JobAddress) -> None:
+        self._size = os.pwrite(self.fd, msgspec.json.encode(address).ljust(self._size), 0)
 
     def close(self) -> None:
         os.close(self.fd)
-        if self._writer:
-            self._writer.join(_PATIENCE)
-
-    def _share(self, job_address: JobAddress, earlier: threading.Thread | None) -> None:
-        if earlier:
-            earlier.join()
-        try:
-            if job_address is self._newest and self._shared:
-                job_address.write(self._shared)
-        except OSError as error:
-            if not self._warned:
-                self._warned, text = True, _text.exception(error)
-                logging.getLogger("inprocess").warning(
-                    "inprocess: cannot write rendezvous_file, so no host can come back: %s", text
-                )

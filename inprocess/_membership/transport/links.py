@@ -33,6 +33,8 @@ Event = tuple[int, m.Message | m.Break | None]
 
 @attrs.define(eq=False)
 class _Link:
+    """The two connections to one process."""
+
     number: int
     dialled: bool
     lifeline: Wire | None = None
@@ -40,7 +42,7 @@ class _Link:
 
 
 class Links:
-    """Not thread-safe, but for `wait` and `wake`."""
+    """Every link of one process. Only `wake` may be called from another thread."""
 
     def __init__(self, listener: socket.socket | None, job: str, timing: Timing) -> None:
         self._listener, self._timing = listener, timing

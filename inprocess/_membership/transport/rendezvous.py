@@ -9,7 +9,6 @@ import resource
 import socket
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +16,25 @@ import attrs
 import msgspec
 
 from inprocess import _text
+from inprocess._launch import variables
 from inprocess._launch.variables import MOST_RANKS, Launch
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.member import Contacts, Member
+from inprocess._membership.protocol.member import Contacts
 from inprocess._membership.transport import admin_client
 from inprocess._membership.transport.job_address import JobAddress, read_address
 from inprocess._os import addresses
-from inprocess._os.threads import call_within
-from inprocess._reporting import status
+from inprocess._os.threads import call_within, poll
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartError, TimeoutError
 
 StoreFactory = Callable[..., Any]
-_YEAR = 365 * 86400.0
+YEAR = 365 * 86400.0
 _PROBE_PATIENCE = 5.0
 
 
 class _JobInfo(m.Record, frozen=True):
+    """What rank 0 leaves in the store for the others."""
+
     job: str
     coordinator: m.Peer
 
@@ -58,18 +59,18 @@ class TooLate(Exception):
 
 
 class Rendezvous:
-    """Yields a listening socket, the job's id and this rank's first contacts."""
+    """Finds the job, which yields a listening socket, its id and this rank's first contacts."""
 
     def __init__(
         self,
         launch: Launch,
         config: FaultToleranceConfig,
-        store_factory: StoreFactory | None,
+        store_factory: StoreFactory,
         store_kwargs: Mapping[str, Any],
         stack: contextlib.ExitStack,
     ) -> None:
         self._launch, self._key = launch, (os.getpid(), launch)
-        self._patience = config.barrier_timeout or _YEAR
+        self._patience = config.barrier_timeout or YEAR
         self._store: Any = None
         past = _pasts.get(self._key)
         if past and not past.contacts:
@@ -113,16 +114,16 @@ class Rendezvous:
             with contextlib.suppress(RuntimeError, TimeoutError):
                 call_within(lambda: store.delete_key(_invitation_key()), 2, "Leaving the store")
 
-    def remember(self, member: Member) -> None:
-        if self._launch.world_size > 1 and member.contacts.mates:
-            stayed = isinstance(member.verdict, m.Release | m.End)
-            contacts = member.contacts if stayed else None
-            _pasts[self._key] = _Past(self._job, self.me, contacts, self._calls)
+    def remember(self, contacts: Contacts, verdict: m.Verdict | None) -> None:
+        """Keeps what the next wrapped call needs to find the job."""
+        if self._launch.world_size > 1 and contacts.mates:
+            stayed = isinstance(verdict, m.Release | m.End)
+            _pasts[self._key] = _Past(self._job, self.me, contacts if stayed else None, self._calls)
 
     def _find_running(self, config: FaultToleranceConfig) -> JobAddress | None:
         """The job that this process is to join in place of a lost one, if any."""
         found = None
-        if path := os.environ.get(status.REPLACES):
+        if path := os.environ.get(variables.REPLACES):
             found = read_address(Path(path))
         elif config.rendezvous_file and self._launch.world_size > 1:
             read = functools.partial(read_address, Path(config.rendezvous_file))
@@ -160,16 +161,10 @@ class Rendezvous:
         reserved = kwargs.get("port") or (self._launch.master or (None, None))[1]
         return addresses.listen(address, config.port_range, prefer, avoid=reserved)
 
-    def _first(self, factory: StoreFactory | None, kwargs: dict[str, Any]) -> _JobInfo:
+    def _first(self, factory: StoreFactory, kwargs: dict[str, Any]) -> _JobInfo:
         invitation = _JobInfo(os.urandom(16).hex(), self.me)
         if self._launch.world_size == 1:
             return invitation
-        from inprocess.store import TCPStore
-
-        if factory in (None, TCPStore):
-            factory = TCPStore
-            kwargs.setdefault("timeout", timedelta(seconds=self._patience))
-        assert factory is not None
         talk = functools.partial(self._exchange, functools.partial(factory, **kwargs), invitation)
         # A store blocks for ever on a stopped server, and on a port that some other program holds.
         return call_within(talk, self._patience + 2, "The first meeting at rank 0's store")
@@ -181,11 +176,10 @@ class Rendezvous:
             store.set(key, msgspec.json.encode(invitation))
             self._store = store
             return invitation
-        while not store.check([key]):  # A wait that times out floods the log.
-            if (waited := time.monotonic() - began) >= self._patience:
-                limit = f"barrier_timeout ({self._patience:g} s)"
-                raise TimeoutError(f"rank 0 did not show up within {limit}.")
-            time.sleep(min(0.002 + waited / 10, 0.5))
+        left = began + self._patience - time.monotonic()
+        if not poll(lambda: store.check([key]), left, 0.5):  # A wait that times out floods the log.
+            limit = f"barrier_timeout ({self._patience:g} s)"
+            raise TimeoutError(f"rank 0 did not show up within {limit}.")
         return msgspec.json.decode(store.get(key), type=_JobInfo)
 
 
@@ -211,7 +205,7 @@ def _introduce(rank: int, host: str, address: str, port: int) -> m.Peer:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     machine = hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {address}".encode())
     host = _text.one_line(host, 255)
-    task, kept = os.environ.get("SLURM_ARRAY_TASK_ID", "")[:20], status.KEPT in os.environ
+    task, kept = os.environ.get("SLURM_ARRAY_TASK_ID", "")[:20], variables.KEPT in os.environ
     return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid(), task, kept)
 
 

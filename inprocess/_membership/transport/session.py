@@ -1,18 +1,25 @@
-"""Runs a node on real links and a real clock, and lets other threads talk to it."""
+"""The protocol's thread, which alone may touch the node and so the roster.
+
+Other threads send it messages and read immutable snapshots. So neither an interrupt nor Ctrl-C can
+land in the protocol, and nothing that blocks another thread can hold it up.
+"""
 
 import contextlib
 import math
+import operator
+import queue
 import socket
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.member import Contacts, Local, Member
+from inprocess._membership.protocol.member import Contacts, Local
 from inprocess._membership.protocol.node import Node
 from inprocess._membership.protocol.rules import Rules
+from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.timing import PAUSE, Timing
 from inprocess._membership.transport.links import Links
 from inprocess.exception import InternalError
@@ -20,17 +27,40 @@ from inprocess.exception import InternalError
 T = TypeVar("T")
 
 _TICK = PAUSE / 3
+_Signal = queue.SimpleQueue[None]
+"""Wakes a thread. Unlike a `Condition`, it has no lock that an interrupted waiter could keep."""
+
+
+class Snapshot(NamedTuple):
+    """What this process knew after the protocol's last step. `Member` explains the fields."""
+
+    plan: m.Plan | None
+    start: m.Start | None
+    stop: m.Stop | None
+    verdict: m.Verdict | None
+    extension: m.Extension
+    leader: m.Peer | None
+    line: tuple[m.Peer, ...]
+    mates: tuple[m.Peer, ...]
+    applying: bool
+    fence_at: float
+    lingering: bool
+    counter: SafePointCounter
+    """Shared on purpose: each of its fields has one writer, and a safe point sends no message."""
 
 
 class Observer(Protocol):
-    def changed(self, member: Member) -> None:
-        """Called under the session's lock after every step."""
+    """Called on the protocol's thread, and so must not log, block or run the user's code."""
 
+    def changed(self, snapshot: Snapshot) -> None: ...
+    def notice(self, text: str) -> None: ...
     def resumed(self) -> None:
         """This process was stopped or busy for a while, and has news to read."""
 
 
 class Session:
+    """Runs a node on real links and a real clock."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -41,96 +71,134 @@ class Session:
         rules: Rules,
         observer: Observer,
     ) -> None:
-        self.links = Links(listener, job, timing)
-        self._observer = observer
-        self._lock = threading.RLock()
-        self._news = threading.Condition(self._lock)
-        self._node = Node(local, contacts, timing, rules, self.links, time.monotonic())
+        self._links, self._observer = Links(listener, job, timing), observer
+        self._awake = time.monotonic()
+        self._node = Node(local, contacts, timing, rules, self._links, self._awake)
+        self.snapshot = self._take_snapshot()
+        self._inbox: queue.SimpleQueue[tuple[m.Message, _Signal]] = queue.SimpleQueue()
+        self._waiters: set[_Signal] = set()
         self._wakes_at = -math.inf
-        self._closing = False
+        self._target: m.Target | None = None
+        self._closing, self._closing_lock = False, threading.Lock()
         self._crash: str | None = None
-        self._thread = threading.Thread(target=self._run, name="inprocess-links", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="inprocess-protocol", daemon=True)
         self._thread.start()
 
     @property
-    def member(self) -> Member:
-        return self._node.member
-
-    @property
     def behind(self) -> bool:
-        return time.monotonic() - self._node.awake > PAUSE and self._thread.is_alive()
+        """Whether the links have gone unread for so long that the snapshot may be out of date."""
+        return time.monotonic() - self._awake > PAUSE and self._thread.is_alive()
+
+    def descriptors(self) -> list[int]:
+        """The sockets, for a forked child to let go of."""
+        return self._links.descriptors()
 
     def say(self, message: m.Message) -> None:
-        with self._lock:
-            if not self._closing:
-                self._node.say(message, time.monotonic())
-                self._publish()
-                if self._node.due() < self._wakes_at:
-                    self.links.wake()
+        """Returns once the message is sent, since the caller may hold the GIL from then on."""
+        sent = _Signal()
+        with self._closing_lock:
+            if self._closing:
+                return
+            self._inbox.put((message, sent))
+            self._links.wake()
+        while self._thread.is_alive():
+            with contextlib.suppress(queue.Empty):
+                sent.get(timeout=_TICK)
+                return
 
-    def refresh(self) -> None:
-        with self._lock:
-            self._publish()
-
-    def wait(self, answer: Callable[[Member], T | None], timeout: float = math.inf) -> T | None:
+    def wait(self, answer: Callable[[Snapshot], T | None], timeout: float = math.inf) -> T | None:
         """Waits for an answer that is not `None`. The protocol's own deadlines bound that."""
-        deadline = time.monotonic() + timeout
-        while True:
-            with self._lock:
-                if (found := answer(self.member)) is not None:
-                    return found
+        deadline, news = time.monotonic() + timeout, _Signal()
+        try:
+            self._waiters.add(news)
+            while (found := answer(self.snapshot)) is None:
                 if self._crash:
                     raise InternalError(f"The membership thread failed:\n{self._crash}")
                 if (left := deadline - time.monotonic()) <= 0:
-                    return None
-                self._news.wait(min(left, _TICK))
+                    break
+                with contextlib.suppress(queue.Empty):
+                    news.get(timeout=min(left, _TICK))
+            return found
+        finally:
+            self._waiters.discard(news)
 
-    def close(self) -> None:
-        """A clean close says "dead", which is untrue of one who may be back for a later call."""
+    def close(self) -> Contacts:
+        """Ends the thread, and returns the contacts for a later call."""
         try:
             with contextlib.suppress(InternalError):
-                self.wait(lambda _: None if self._node.lingering else True)
+                self.wait(lambda snapshot: None if snapshot.lingering else True)
         finally:
-            self._closing = True
-            self.links.wake()
+            with self._closing_lock:
+                self._closing = True
+                self._links.wake()
             self._thread.join(PAUSE)
-            self.links.close(reset=isinstance(self.member.verdict, m.Release | m.End))
+            # A clean close says "dead", which is untrue of one who may be back for a later call.
+            self._links.close(reset=isinstance(self.snapshot.verdict, m.Release | m.End))
+        return self._node.member.contacts
 
     def _run(self) -> None:
         try:
             while not self._closing:
                 self._step()
         except BaseException:
-            with self._lock:
-                self._crash = traceback.format_exc()
-                self.member.fail("lost its membership thread", time.monotonic())
+            crash = traceback.format_exc()
+            try:
+                self._node.member.fail("lost its membership thread", time.monotonic())
                 self._publish()
+            finally:
+                self._crash = crash
 
     def _step(self) -> None:
-        node, began = self._node, time.monotonic()
-        ready = self.links.wait(0 if self.behind else max(0.0, self._wakes_at - began))
-        if self.behind:
+        node, member, links, began = self._node, self._node.member, self._links, time.monotonic()
+        ready = links.wait(0 if self.behind else max(0.0, self._wakes_at - began))
+        if self._closing:
+            return
+        if self.behind:  # The kernel kept the lease up meanwhile, and knows until when.
             self._observer.resumed()
-        with self._lock:
-            if self._closing:
-                return
-            if self.behind:  # The kernel kept the lease up meanwhile, and knows until when.
-                self.member.renew(time.monotonic() - self.links.quiet_for(self.member.link, True))
-            for link, what in self.links.events(ready, time.monotonic()):
-                if what is None:
-                    node.opened(link, time.monotonic())
-                elif isinstance(what, str):
-                    node.lost(link, what, time.monotonic())
-                else:
-                    node.received(link, what, time.monotonic())
-            self.member.renew(time.monotonic() - self.links.quiet_for(self.member.link))
-            # After a pause, `ready` is old: no deadline counts until the links are read afresh.
-            if (now := time.monotonic()) - began < PAUSE and node.due() <= now:
-                node.tick(now)
-            self._publish()
-            node.awake = began
-            self._wakes_at = min(node.due(), now + _TICK)
+            member.renew(time.monotonic() - links.quiet_for(member.link, True))
+        for link, what in links.events(ready, time.monotonic()):
+            if what is None:
+                node.opened(link, time.monotonic())
+            elif isinstance(what, str):
+                node.lost(link, what, time.monotonic())
+            else:
+                node.received(link, what, time.monotonic())
+        said = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for message, _ in said:
+            node.say(message, time.monotonic())
+        member.renew(time.monotonic() - links.quiet_for(member.link))
+        # After a pause, `ready` is old: no deadline counts until the links are read afresh.
+        if (now := time.monotonic()) - began < PAUSE and node.due() <= now:
+            node.tick(now)
+        self._publish()
+        for _, sent in said:
+            sent.put(None)
+        node.awake = self._awake = began
+        self._wakes_at = min(node.due(), now + _TICK)
 
     def _publish(self) -> None:
-        self._observer.changed(self.member)
-        self._news.notify_all()
+        before, self.snapshot = self.snapshot, self._take_snapshot()
+        self._observer.changed(self.snapshot)
+        while notices := self._node.member.notices:
+            self._observer.notice(notices.pop(0))
+        target, self._target = self._target, self.snapshot.counter.target
+        if any(map(operator.is_not, (*before, target), (*self.snapshot, self._target))):
+            for waiter in self._waiters.copy():
+                waiter.put(None)
+
+    def _take_snapshot(self) -> Snapshot:
+        member = self._node.member
+        return Snapshot(
+            member.plan,
+            member.start,
+            member.stop,
+            member.verdict,
+            member.extension,
+            member.leader,
+            member.contacts.line,
+            member.contacts.mates,
+            member.applying,
+            member.fence_at,
+            self._node.lingering,
+            member.counter,
+        )

@@ -15,6 +15,8 @@ _ESTABLISHED = 1
 
 
 class Wire:
+    """A socket with its buffers. `ended` says how it broke."""
+
     def __init__(self, sock: socket.socket, poller: select.epoll, limit: int) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

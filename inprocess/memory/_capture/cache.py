@@ -1,46 +1,40 @@
 """What one process keeps from one attempt to the next: tensors and plain data, nothing else."""
 
 import contextlib
-import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from inprocess._torch import tensors
-from inprocess.exception import TimeoutError
 from inprocess.memory._capture.records import Generation, LocalState, Metadata
 from inprocess.memory._capture.snapshot import Pool, Snapshot
-from inprocess.memory._capture.window import UpdateWindow
 
-if TYPE_CHECKING:
-    from inprocess.memory._checkpoints.directory import Writing
-    from inprocess.memory._recorder import Recorder
 
-_LONGEST_RELEASE = 60.0
+class Writing(Protocol):
+    """A checkpoint on its way to the disk, which outlives a restart."""
+
+    def wait(self) -> bool: ...
 
 
 class SnapshotCache:
+    """This process's snapshots: its own, and those for which it is the backup rank."""
+
     def __init__(self) -> None:
         self.committed: int | None = None
         """The last step that this process saw committed."""
         self.always_active = True
         """It has been active in every attempt, so the job has made no update without it."""
         self.updated = False
-        self.recorder: Recorder | None = None
         self.writing: Writing | None = None
-        self.window, self.pool = UpdateWindow(), Pool()
-        self.listeners: list[threading.Thread] = []
+        self.pool = Pool()
         self._snapshots: dict[tuple[Generation, int], Snapshot] = {}
         self._built: dict[str, tuple[weakref.ref[Any], LocalState]] = {}
 
     def as_built(self, given: Mapping[str, Any], local_state: LocalState) -> LocalState:
-        """`local state`, but with each object that has outlived an attempt as it was when first
-        seen.
-        """
+        """`local_state`, but with each object that outlived an attempt as it was first seen."""
         for name, thing in given.items():
             if name in self._built and self._built[name][0]() is thing:
                 local_state = {
@@ -83,37 +77,15 @@ class SnapshotCache:
         storages = [weight.untyped_storage() for weight in self._borrowed() if weight.is_cuda]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    def begin(self, active: bool) -> None:
-        self.always_active &= active
-        self.window = UpdateWindow()
-
-    def finish(self) -> None:
-        """The function has returned."""
-        if self.recorder:
-            self.recorder.finish()
-
-    def release(self, break_waits: Callable[[], object]) -> None:
-        """Lets go of the attempt's objects, groups and threads."""
-        deadline = time.monotonic() + _LONGEST_RELEASE
-        while self.listeners:
-            if time.monotonic() > deadline:
-                name = self.listeners.pop().name
-                raise TimeoutError(f"The thread {name} did not end in {_LONGEST_RELEASE:g} s.")
-            if self.listeners[-1].is_alive():
-                break_waits()
-                self.listeners[-1].join(0.001)
-            else:
-                self.listeners.pop()
+    def unwatch(self) -> None:
+        """Lets go of the model's tensors, and of the weights that have changed since a commit."""
         for snapshot in self.snapshots():
             if not snapshot.is_intact():
                 snapshot.invalidate()
             snapshot.watched = []
-        if recorder := self.recorder:
-            self.recorder = None
-            recorder.close()
 
     def isolate(self) -> None:
-        """Copies the weights of a model that outlived its attempt: the next may write them."""
+        """Copies the weights that something else still holds."""
         ours = Counter(weight.untyped_storage().data_ptr() for weight in self._borrowed())
         for snapshot in self.snapshots():
             for path, weight in snapshot.weights.items() if snapshot.buffer is None else ():

@@ -24,7 +24,10 @@ _CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 def encode(value: object, device: str | None = None) -> bytes:
     """Raises `TypeError` for anything but data. `device` is where a tensor was fetched from."""
-    return msgspec.msgpack.encode(_tag(value, device))
+    try:
+        return msgspec.msgpack.encode(_tag(value, device))
+    except msgspec.EncodeError:
+        raise TypeError("holds a value of 4 GiB or more") from None
 
 
 def decode(data: bytes) -> Any:
@@ -33,7 +36,8 @@ def decode(data: bytes) -> Any:
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
     dense = tensor.cpu().resolve_conj().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+    # Not `string_at`, whose size is a C `int`.
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def from_bytes(data: bytes) -> torch.Tensor:

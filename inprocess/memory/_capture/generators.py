@@ -10,6 +10,8 @@ import torch
 
 
 class Generator(NamedTuple):
+    """A random generator, as an object that can be remembered."""
+
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inprocess._backends import nccl
-from inprocess._torch import tensors
+from inprocess._torch import cuda, tensors
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture import codec, generators
 from inprocess.memory._capture.records import (
@@ -29,11 +28,15 @@ _KEYS = frozenset({str, int})
 
 
 class Leaves(NamedTuple):
+    """The values in the objects' state, by path."""
+
     weights: dict[Path, Tensor]
     others: dict[Path, Any]
 
 
 class Objects:
+    """The objects that were given to `remember`, and the global generators."""
+
     def __init__(self, given: Mapping[str, Any], rank: int) -> None:
         self.given = given
         self._all = {name: _stateful(name, thing) for name, thing in given.items()}
@@ -140,7 +143,7 @@ def encode(values: dict[Path, Any]) -> LocalState:
         for path, value in values.items()
         if type(value) is Tensor and value.is_cuda
     }
-    nccl.synchronize()
+    cuda.synchronize()
     local_state = {}
     for path, value in (values | fetched).items():
         try:

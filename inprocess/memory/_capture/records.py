@@ -26,7 +26,7 @@ def dotted(path: Path) -> str:
 
 
 class Record(Struct, frozen=True, array_like=True):
-    pass
+    """A value that is stored as an array, so that the order of its fields is the format."""
 
 
 class Family(Record, frozen=True, cache_hash=True):

@@ -9,8 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from inprocess._backends import nccl
-from inprocess._torch import tensors
+from inprocess._torch import cuda, tensors
 from inprocess.memory._capture.codec import dtype_named, to_bytes
 from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
@@ -20,6 +19,8 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 @attrs.define(eq=False)
 class Snapshot:
+    """The metadata of a step, with the weights that this process holds of it."""
+
     metadata: Metadata
     weights: dict[Path, Tensor] = attrs.Factory(dict)
     buffer: Tensor | None = None
@@ -67,7 +68,7 @@ class Snapshot:
         snapshot = lay_out(self.metadata, paths, pool, pinned)
         for path, weight in snapshot.weights.items():
             weight.copy_(self.weights[path], non_blocking=pinned)
-        nccl.synchronize()
+        cuda.synchronize()
         return snapshot
 
 

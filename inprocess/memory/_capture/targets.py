@@ -13,6 +13,8 @@ from inprocess.memory._capture.records import Entry, Path, dotted
 
 
 class Target(NamedTuple):
+    """One weight that is to be restored."""
+
     entry: Entry
     box: Box
     """This rank's block of the whole."""

@@ -3,14 +3,19 @@
 An `atomic()` block would do, but a rank that hangs in one is killed rather than interrupted.
 """
 
-import time
+import math
 from collections.abc import Callable
+
+from inprocess._os.threads import poll
 
 _GRACE = 0.05
 
 
 class UpdateWindow:
-    """Each side sets its flag before it reads the other's, so they need no lock."""
+    """The time from an update to its commit.
+
+    Each side sets its flag before it reads the other's.
+    """
 
     def __init__(self) -> None:
         self.updating = False
@@ -31,9 +36,6 @@ class UpdateWindow:
 
     def await_closing(self, patient: Callable[[], bool]) -> None:
         """On the abort thread. An agreement that others have seen is given time to arrive here."""
-        deadline = time.monotonic() + _GRACE
-        while self._agreeing and time.monotonic() < deadline:
-            time.sleep(0.0005)
+        poll(lambda: not self._agreeing, _GRACE, 0.0005)
         self._barred = True
-        while self.updating and patient():
-            time.sleep(0.0005)
+        poll(lambda: not (self.updating and patient()), math.inf, 0.0005)

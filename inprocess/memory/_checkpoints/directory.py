@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path as Folder
 
@@ -14,6 +13,7 @@ import msgspec
 import torch
 
 from inprocess import _text
+from inprocess._os.threads import poll
 from inprocess._torch import checkpoints as dcp
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture import codec
@@ -31,10 +31,14 @@ _log = logging.getLogger("inprocess")
 
 
 class _Version(msgspec.Struct):
+    """What every version of a summary has."""
+
     version: int
 
 
 class Summary(_Version):
+    """The contents of `inprocess.json`."""
+
     step: int
     world_size: int
     replica_size: int
@@ -49,10 +53,7 @@ class Writing:
 
     def wait(self) -> bool:
         """Returns whether it ended. Polled, because an interrupt can break a lock."""
-        deadline = time.monotonic() + _LONGEST_WRITE
-        while not self._done and time.monotonic() < deadline:
-            time.sleep(0.002)
-        if not self._done:
+        if not poll(lambda: self._done, _LONGEST_WRITE, 0.002):
             late = f"step {self._step} is not written after {_LONGEST_WRITE:g} s"
             _log.error("inprocess: the checkpoint of %s.", late)
         return self._done
@@ -102,6 +103,8 @@ class Checkpoint:
 
 
 class Directory:
+    """Lists, writes and deletes the checkpoints in `checkpoint_dir`."""
+
     def __init__(self, path: Folder, peers: Peers) -> None:
         """All ranks make it together."""
         self.path, token = path, os.urandom(4).hex()

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Saver:
+    """Decides when a checkpoint is due, and keeps one write under way at most."""
+
     def __init__(
         self,
         options: Options,

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class Peers:
+    """Barriers and exchanges of small values."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         """`group` is `None` for one rank alone."""
         self.group: Any = group

@@ -1,12 +1,11 @@
 """What the memory needs of the attempt that it serves."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch.distributed as dist
 
-from inprocess._backends.stateless import GroupMaker
+from inprocess._backends.stateless import Adopt, GroupMaker
 from inprocess.memory._replication.peers import Peers
 from inprocess.rank_assignment._layout import Layout
 from inprocess.state import State
@@ -14,12 +13,12 @@ from inprocess.state import State
 
 @attrs.frozen(kw_only=True)
 class Placement:
+    """This rank's place in the attempt, and its way to the other ranks."""
+
     state: State
     host: str
-    policies: Iterable[object]
     store: Callable[[], dist.Store]
-    track: Callable[[dist.ProcessGroup], None]
-    quiet: Callable[[], AbstractContextManager[object]]
+    adopt: Adopt
     aborted: Callable[[], bool]
     """Whether the device may have run work on garbage."""
     restarts: bool
@@ -31,10 +30,6 @@ class Placement:
     @property
     def spares(self) -> int:
         return self.state.world_size - self.size
-
-    @property
-    def layout(self) -> Layout | None:
-        return next((policy for policy in self.policies if isinstance(policy, Layout)), None)
 
     def alone(self) -> "Placement":
         state = attrs.evolve(self.state, rank=0, world_size=1, active_world_size=1)
@@ -52,6 +47,5 @@ class Placement:
     def peers(self, spares: Sequence[int] = ()) -> Peers:
         if len(members := [*range(self.size), *spares]) == 1:
             return Peers(None)
-        maker = GroupMaker(self.store(), self.state.rank, self.state.world_size, self.track)
-        with self.quiet():
-            return Peers(maker.make(members, "gloo"))
+        maker = GroupMaker(self.store, self.state.rank, self.state.world_size, self.adopt)
+        return Peers(maker.make(members, "gloo"))

@@ -9,19 +9,17 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
 
 from inprocess._diagnostics import errors
+from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.codec import from_bytes, to_bytes
 from inprocess.memory._capture.records import Metadata, Path, Record, Share
 from inprocess.memory._capture.snapshot import Snapshot, lay_out, room
 from inprocess.memory._replication.peers import Peers
-
-if TYPE_CHECKING:
-    from inprocess.memory._capture.cache import SnapshotCache
 
 _SNAPSHOTS, _RECEIPTS = 1, 2
 _FOR_EVER = timedelta(days=365)  # The abort ends this wait, or the end of the attempt.
@@ -29,6 +27,8 @@ _HEAD = 1 << 15  # A small message comes whole with its length, which saves a ro
 
 
 class _Message(Record, frozen=True):
+    """The head of one snapshot on its way. The weights at `paths` follow it."""
+
     metadata: Metadata
     paths: list[Path]
     keep: list[int]
@@ -49,14 +49,22 @@ def backup_ranks(hosts: Sequence[str]) -> list[int]:
 
 
 class Replicator:
-    def __init__(self, peers: Peers, hosts: Sequence[str], cache: "SnapshotCache") -> None:
+    """Sends this rank's snapshots, and receives those of the ranks that it backs up."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        hosts: Sequence[str],
+        cache: SnapshotCache,
+        threads: list[threading.Thread],
+    ) -> None:
         chosen = backup_ranks(hosts)
         self._group, self._backup = peers.group, chosen[peers.rank]
         self._under_way: list[Any] = []
         for source in (rank for rank, backup in enumerate(chosen) if backup == peers.rank):
             work = peers.group, source, cache
-            thread = threading.Thread(target=_keep, args=work, name="inprocess-keeper", daemon=True)
-            cache.listeners.append(thread)
+            thread = threading.Thread(target=_keep, args=work, name="inprocess-backup", daemon=True)
+            threads.append(thread)
             thread.start()
 
     def send(
@@ -87,7 +95,7 @@ class Replicator:
             self._under_way.pop(0).wait()
 
 
-def _keep(group: Any, source: int, cache: "SnapshotCache") -> None:
+def _keep(group: Any, source: int, cache: SnapshotCache) -> None:
     def receive(data: torch.Tensor) -> torch.Tensor:
         if len(data):
             group.recv([data], source, _SNAPSHOTS).wait(_FOR_EVER)

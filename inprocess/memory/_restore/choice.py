@@ -20,6 +20,8 @@ class Holding(Record, frozen=True):
 
 
 class Inventory(Record, frozen=True):
+    """What one process holds, and what it knows of the job's past."""
+
     host: str
     holdings: list[Holding]
     committed: int | None

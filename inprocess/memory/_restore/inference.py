@@ -8,6 +8,8 @@ from inprocess.memory._capture.records import LocalState, Metadata, Path, PreUpd
 
 
 class Guess(NamedTuple):
+    """A local state that was worked out."""
+
     local_state: LocalState
     doubtful: set[Path]
     """The values that may not be what the rank had, or would have had."""

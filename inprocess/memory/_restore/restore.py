@@ -22,13 +22,15 @@ _log = logging.getLogger("inprocess")
 
 
 class Start(NamedTuple):
+    """Where the attempt resumes, the ranks in a replica, and each rank's host."""
+
     step: int
     parts: int
     hosts: list[str]
 
 
 class Restore:
-    """All active ranks make one and run it."""
+    """One restore. All active ranks make one and run it."""
 
     def __init__(
         self, placement: Placement, cache: SnapshotCache, peers: Peers, objects: Objects, parts: int

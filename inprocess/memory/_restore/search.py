@@ -17,6 +17,8 @@ from inprocess.memory._restore.choice import Catalogue, Holding, Inventory, Sour
 
 
 class Quality(enum.IntEnum):
+    """How well a step can be restored."""
+
     LOST = 0
     PATCHED = 1
     """Nothing is missing but some rank's buffers or random generators."""
@@ -24,11 +26,15 @@ class Quality(enum.IntEnum):
 
 
 class Verdict(NamedTuple):
+    """That for one rank, with the reason."""
+
     quality: Quality = Quality.EXACT
     remark: str = ""
 
 
 class Find(NamedTuple):
+    """A step that lacks no weight, and what each rank makes of it."""
+
     catalogue: Catalogue
     metadata: Metadata | None
     """This rank's local state and the list of its weights. A spare has none."""
@@ -47,7 +53,7 @@ class Wants(NamedTuple):
 
 
 class Search:
-    """All of `peers` make one. They reach the same result."""
+    """One search. All of `peers` make one, and they reach the same result."""
 
     def __init__(
         self, peers: Peers, cache: SnapshotCache, mine: Inventory, wants: Wants | None

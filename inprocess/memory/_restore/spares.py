@@ -1,12 +1,12 @@
 """A rank that a policy has turned into a spare may hold the only copy of a shard, and offers it."""
 
 import json
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from inprocess._os.threads import poll
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._replication.placement import Placement
 from inprocess.memory._restore.search import Search, inventory
@@ -34,13 +34,9 @@ def offer(
 def call_in(placement: Placement) -> list[int]:
     """On rank 0: the spares that offer anything. One that holds nothing never answers."""
     store: Any = placement.store()
-    deadline = time.monotonic() + _PATIENCE
     store.append("offers", "")
-    while (
-        len(offers := store.get("offers").split()) < placement.spares
-        and time.monotonic() < deadline
-    ):
-        time.sleep(0.002)
+    poll(lambda: len(store.get("offers").split()) >= placement.spares, _PATIENCE, 0.002)
+    offers = store.get("offers").split()
     store.set("called", json.dumps(called := sorted(map(int, offers))))
     return called
 

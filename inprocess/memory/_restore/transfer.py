@@ -18,6 +18,8 @@ from inprocess.memory._restore.choice import Catalogue, Source
 
 
 class _Order(Record, frozen=True):
+    """Asks another process for a block of one weight."""
+
     path: Path
     rank: int
     """Whose snapshot it is in."""
@@ -27,6 +29,8 @@ class _Order(Record, frozen=True):
 
 
 class _Move(NamedTuple):
+    """One send or receive."""
+
     key: tuple[str, int, int]
     """Every process makes its moves in the order of these, so that none waits in a circle."""
     start: Callable[[], Callable[[], None]]
@@ -34,6 +38,8 @@ class _Move(NamedTuple):
 
 
 class Transfer:
+    """Plans and makes the moves of one restore."""
+
     def __init__(self, peers: Peers, cache: SnapshotCache, catalogue: Catalogue) -> None:
         self._peers, self._cache, self._catalogue = peers, cache, catalogue
         self._orders: dict[int, list[_Order]] = defaultdict(list)

@@ -1,0 +1,149 @@
+"""The process groups of an attempt: hands each to its back end, and frees them all at the end."""
+
+import importlib
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from inprocess._backends.backend import Backend
+from inprocess._interfaces.participant import Participant
+from inprocess._os.threads import Reaper, poll
+from inprocess._torch import compiled
+from inprocess._torch.patches import Patches
+from inprocess._torch.quiet import Quiet
+from inprocess._torch.stores import AttemptStore
+from inprocess.exception import RestartError
+
+importlib.import_module("torch.distributed.nn")  # Later, its defaults would pin a live group.
+_LONGEST_DESTRUCTION = 2.0
+
+
+class ProcessGroups(Participant):
+    """Holds every group, which also keeps its destructor from running under the GIL in DDP's."""
+
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        patches: Patches,
+        store: Callable[[], AttemptStore | None],
+        quiet: Quiet,
+        reaper: Reaper,
+    ) -> None:
+        self._backends, self._store, self._quiet, self._reaper = backends, store, quiet, reaper
+        self._registered: list[dist.ProcessGroup] = []
+        self._stateless: list[dist.ProcessGroup] = []
+        self._replaced_stores: list[dist.Store] = []
+        self._held_elsewhere: list[weakref.ref[dist.ProcessGroup]] = []
+        patches.add(c10d, "_new_process_group_helper", self._new_group)
+        patches.add(dist.ProcessGroup, "split_group", self._split_group)
+
+    @staticmethod
+    def refuse_existing() -> None:
+        if dist.is_initialized():
+            raise RestartError(
+                "A default process group exists already, and a restart could not rebuild it. Call "
+                "init_process_group() inside the wrapped function, or destroy the group before."
+            )
+
+    def make_stateless(self, make: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
+        """Makes a group that torch's registry does not hold, to end with the attempt."""
+        with self._quiet.during("group"):
+            group = make()
+        self._track(group, self._stateless)
+        return group
+
+    def is_waiting(self) -> bool:
+        return any(backend.is_waiting() for backend in self._backends)
+
+    def release(self, aborted: bool) -> None:
+        """Leaves torch ready for `init_process_group()`."""
+        groups: list[Any] = [*self._registered, *self._stateless, *c10d._world.pg_map]
+        groups, stores = list(dict.fromkeys(groups)), self._replaced_stores
+        try:
+            while self._stateless:
+                self._stateless.pop().shutdown()
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        finally:
+            self._registered, self._stateless, self._replaced_stores = [], [], []
+            _clear_registry()
+            if _held_elsewhere(groups):
+                compiled.unpin(groups)
+            self._held_elsewhere = list(map(weakref.ref, _held_elsewhere(groups)))
+            groups += stores
+            stores.clear()
+            self._reaper.discard(groups)
+
+    def leaked(self, patient: bool) -> list[dist.ProcessGroup]:
+        """The last attempt's groups that live on. If `patient`, destructors get time to end."""
+        if patient and any(ref() is not None for ref in self._held_elsewhere):
+            poll(self._reaper.is_idle, _LONGEST_DESTRUCTION)
+        return [group for ref in self._held_elsewhere if (group := ref()) is not None]
+
+    def close(self) -> None:
+        """Waits for the destructors. One with an unmatched operation cannot end by itself."""
+
+        def is_idle_once_aborted() -> bool:
+            for backend in self._backends:
+                backend.abort(devices=False)
+            return self._reaper.is_idle()
+
+        if not poll(self._reaper.is_idle, _LONGEST_DESTRUCTION):
+            poll(is_idle_once_aborted, _LONGEST_DESTRUCTION)
+
+    def _track(self, group: Any, among: list[dist.ProcessGroup]) -> Any:
+        if isinstance(group, dist.ProcessGroup):
+            among.append(group)
+            for backend, native in itertools.product(self._backends, natives(group)):
+                backend.track(native)
+        return group
+
+    def _forget_destroyed(self) -> None:
+        for group in [group for group in self._registered if group not in c10d._world.pg_map]:
+            self._registered.remove(group)
+            for backend, native in itertools.product(self._backends, natives(group)):
+                backend.forget(native)
+
+    def _new_group(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        """Builds the world on our store: Gloo waits in C++, where only that can be shut down."""
+        size, rank, members, backend, store, *rest = args
+        ours = self._store()
+        whole = ours and not members and (rank, size) == (ours.rank, ours.world_size)
+        if ours and whole and not ours.serves(store):
+            self._replaced_stores.append(store)
+            store = ours.view()
+        self._forget_destroyed()
+        with self._quiet.during("group"):
+            group, group_store = wrapped(size, rank, members, backend, store, *rest, **kwargs)
+        return self._track(group, self._registered), group_store
+
+    def _split_group(self, wrapped: Any, parent: Any, args: Any, kwargs: Any) -> Any:
+        return self._track(wrapped(*args, **kwargs), self._registered)
+
+
+def natives(group: Any) -> list[Any]:
+    """The back ends' own objects in `group`, which `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps."""
+    found = [group._get_backend(device) for device in group._device_types]
+    return list(dict.fromkeys(getattr(native, "wrapped_pg", native) for native in found))
+
+
+def _clear_registry() -> None:
+    """Also after an init that failed half-way, which leaves the counter of group names at 1."""
+    c10d._update_default_pg(None)
+    for name in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag"):
+        getattr(c10d._world, name).clear()
+    c10d._world.tags_to_pg.clear()
+    c10d._unregister_all_process_groups()
+    c10d._world.group_count = 0
+
+
+def _held_elsewhere(groups: list[dist.ProcessGroup]) -> list[dist.ProcessGroup]:
+    """Those that more than the list holds. Weak references would not tell: the rest die late."""
+    control = [object()]
+    alone, *counts = (sys.getrefcount(item) for item in itertools.chain(control, groups))
+    return [group for group, count in zip(groups, counts, strict=True) if count > alone]

@@ -1,0 +1,60 @@
+"""Looks at other threads' stacks and at the heap, without harming the threads that are running.
+
+Both are unsafe from plain Python. On 3.11, `f_back` allocates; that can start a collection, whose
+finalizers let go of the GIL while the other thread pops the frame. And `gc.get_objects()` lists
+tuples that are still being built, whose builders fail if they resume while the list exists. So each
+look is a chain of built-ins, which runs with no bytecode, no collection and so no thread switch.
+"""
+
+import gc
+import operator
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, chain, compress, repeat, takewhile
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def callers(frame: FrameType | None) -> list[FrameType]:
+    """`frame` and the frames that called it, innermost first."""
+    walk: Any = accumulate(repeat("f_back"), getattr, initial=frame)
+    return list(_at_once(partial(list, takewhile(bool, walk))))
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Where each thread is."""
+    return dict(_at_once(sys._current_frames))
+
+
+def variables(frame: FrameType) -> dict[str, object]:
+    """The local variables of a frame of any thread."""
+    return dict(_at_once(partial(getattr, frame, "f_locals")))
+
+
+def exception_of(thread: int) -> BaseException | None:
+    """What `thread` is handling now."""
+    error = _at_once(sys._current_exceptions).get(thread)
+    return error[1] if isinstance(error, tuple) else error  # type: ignore[no-any-return]
+
+
+def instances(*kinds: type[T]) -> list[T]:
+    """The objects of these classes that the collector tracks. It does not list frozen ones."""
+    heap: list[Any] = []
+    found: list[T] = []
+    matches = (map(partial(type.__subclasscheck__, kind), map(type, heap)) for kind in kinds)
+    _at_once(
+        partial(heap.extend, chain.from_iterable(map(operator.call, [gc.get_objects]))),
+        *(partial(found.extend, compress(heap, match)) for match in matches),
+        heap.clear,
+    )
+    return found
+
+
+def _at_once(*steps: Callable[[], Any]) -> Any:
+    """Calls built-ins in turn, and returns the first one's result."""
+    pause, resume = partial(gc.set_threshold, 0), partial(gc.set_threshold, *gc.get_threshold())
+    calls: tuple[Callable[[], Any], ...] = pause, *steps, resume
+    return list(map(operator.call, calls))[1]

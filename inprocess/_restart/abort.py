@@ -1,0 +1,81 @@
+"""What the abort thread does when an attempt ends, while the function may still be blocked."""
+
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import attrs
+
+from inprocess._diagnostics import stacks
+from inprocess._diagnostics.blame import Evidence
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.transport.session import Session
+from inprocess._restart.extension import TimeoutExtension
+from inprocess._restart.hooks import Hooks
+from inprocess._restart.participants import Participants
+from inprocess._watchdog.scope import LONGEST_CLEAN_UP, AbortHandler, CancelScope
+from inprocess.config import FaultToleranceConfig
+from inprocess.state import State
+
+
+@attrs.define(kw_only=True)
+class AttemptAbortHandler(AbortHandler):
+    """Tells the others, drains the participants, runs the hooks, and aborts the participants."""
+
+    _state: State
+    _config: FaultToleranceConfig
+    _me: m.Peer
+    _job: str
+    _scope: CancelScope
+    _session: Session
+    _evidence: Evidence
+    _extension: TimeoutExtension
+    _participants: Participants
+    _hooks: Hooks
+    _free_descriptors: Callable[[], None]
+    _backend_waits: Callable[[], bool]
+
+    def drain(self, stack: list[FrameType]) -> None:
+        self._evidence.note_stop()
+        self._free_descriptors()
+        if stack:
+            self._evidence.observe(stack, self._extension.is_waiting(stack))
+        if self._scope.ctrl_c:
+            self._session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
+        else:
+            self._report_stall()
+        deadline = time.monotonic() + (self._config.soft_timeout or LONGEST_CLEAN_UP)
+
+        def patient() -> bool:
+            self._extension.review()
+            return not (self._scope.stalled or self._scope.ctrl_c) and time.monotonic() < deadline
+
+        self._participants.drain(patient)
+
+    def abort(self) -> None:
+        self._hooks.run_abort(self._state)
+        self._participants.abort()
+
+    def break_waits(self, devices: bool) -> None:
+        self._participants.abort(devices)
+
+    def waits_for_device(self) -> bool:
+        return self._backend_waits()
+
+    def review_extension(self) -> None:
+        self._extension.review()
+
+    def _report_stall(self) -> None:
+        """Tells the coordinator of this rank's own stall, and dumps stacks after anyone's."""
+        scope, dump, me = self._scope, self._config.timeout_dump, self._me
+        chosen = scope.stalled and bool(scope.limit and scope.limit.section in dump.sections)
+        if scope.stalled:
+            self._session.say(m.Fault(dump=dump.enabled and chosen))
+        news = self._session.snapshot
+        wanted = chosen or (news.stop and news.stop.dump)
+        if dump.enabled and wanted and self._state.active_rank is not None:
+            name = f"{self._job}.{me.host}.attempt{self._state.iteration}.txt"
+            sharers = sum(mate.host == me.host for mate in news.mates)
+            self._extension.unprotect(+1)
+            stacks.dump(dump, name, str(me), max(sharers, 1))
+            self._extension.unprotect(-1)

@@ -1,0 +1,29 @@
+"""What the decorator hands to a worker."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from inprocess._launch.variables import Launch
+from inprocess._membership.protocol.rules import Rules
+from inprocess.compose import Step
+from inprocess.config import FaultToleranceConfig
+from inprocess.rank_assignment._layout import Layout
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """What the user gave to `Wrapper`, and what the launcher told this process."""
+
+    config: FaultToleranceConfig
+    launch: Launch
+    hooks: Mapping[str, tuple[Step, ...]]
+    rules: Rules
+    store_factory: Callable[..., Any] | None
+    store_kwargs: Mapping[str, Any]
+    journal_callback: Callable[[dict[str, Any]], object] | None
+
+    @property
+    def layout(self) -> Layout | None:
+        return next((p for p in self.rules.chain.policies if isinstance(p, Layout)), None)

@@ -1,0 +1,81 @@
+"""The thread that stops cancel scopes, and does whatever else the watchdog must not wait for."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+
+from inprocess._os.threads import poll
+from inprocess._watchdog.interrupt import Interrupter
+from inprocess._watchdog.scope import CancelScope, Order
+from inprocess._watchdog.watchdog import Watchdog
+from inprocess.config import FaultToleranceConfig
+
+_LONGEST_CATCH_UP = 2.0
+
+
+class AbortThread:
+    """Takes the watchdog's alarms, and acts on the scope of the thread that made it.
+
+    `behind` says whether this rank may have missed news, as after a pause.
+    """
+
+    def __init__(self, config: FaultToleranceConfig, behind: Callable[[], bool]) -> None:
+        self.interrupter = Interrupter(self._catch_up)
+        self.watchdog = Watchdog(config, self.interrupter, self)
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._behind = behind
+        self._scope: CancelScope | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._serve, name="inprocess-abort", daemon=True)
+        with self.watchdog.running():
+            thread.start()
+            try:
+                yield
+            finally:
+                self._orders.put(None)
+                thread.join()
+
+    def submit(self, order: Order) -> None:
+        """Has the thread run `order`. This takes no lock, so a signal handler may call it."""
+        self._orders.put(order)
+
+    def scope(self) -> CancelScope:
+        """Opens a scope, to which the caller gives a handler. The last one must be closed."""
+        self._scope = CancelScope(self.watchdog, self.interrupter, self.submit)
+        return self._scope
+
+    def _serve(self) -> None:
+        while order := self._orders.get():
+            try:
+                order()
+            except Exception:
+                logging.getLogger("inprocess").exception("inprocess: an abort failed.")
+
+    def review_extension(self) -> None:
+        if self._scope and not self._scope.stopping and self._orders.qsize() < 2:
+            self._orders.put(self._scope.handler.review_extension)
+
+    def stalled(self) -> None:
+        if self._scope:
+            self._scope.stall()
+
+    def ctrl_c(self) -> None:
+        if self._scope:
+            self._scope.ctrl_c = True
+            self._scope.stop()
+
+    def _catch_up(self) -> None:
+        """After a pause, holds user code back until this rank knows whether it is still in."""
+        self.watchdog.refresh()  # The thread runs again, and may take the GIL next.
+        scope = self._scope
+
+        def is_informed() -> bool:
+            aborting = scope and scope.stopping and not scope.begun and not scope.atomics
+            return not self._behind() and not aborting
+
+        if self._behind():
+            poll(is_informed, _LONGEST_CATCH_UP, 0.001)

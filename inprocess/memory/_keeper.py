@@ -1,0 +1,145 @@
+"""The memory's part in a restart."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from inprocess._backends.stateless import Adopt
+from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._os.threads import poll
+from inprocess._torch.stores import JobStore
+from inprocess._watchdog.scope import Gate
+from inprocess.exception import RestartError, TimeoutError
+from inprocess.memory import Memory
+from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.objects import Objects
+from inprocess.memory._capture.window import UpdateWindow
+from inprocess.memory._options import Options
+from inprocess.memory._recorder import Call, Recorder
+from inprocess.memory._replication.placement import Placement
+from inprocess.memory._restore import spares
+from inprocess.rank_assignment._layout import Layout
+from inprocess.state import State
+
+_LONGEST_RELEASE = 60.0
+
+
+class MemoryKeeper(Participant):
+    """Serves `remember` in each attempt, from a cache that lasts for the wrapped call.
+
+    Without `break_waits` there are no restarts, and only checkpoints are kept. A `replacement`
+    has joined a job that was running.
+    """
+
+    def __init__(
+        self,
+        cache: SnapshotCache,
+        adopt: Adopt,
+        break_waits: Callable[[], object] | None = None,
+        host: str = "",
+        replacement: bool = False,
+    ) -> None:
+        self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
+        self._recorder: Recorder | None = None
+        self._receivers: list[threading.Thread] = []
+        self._window = UpdateWindow()
+        cache.always_active = not replacement
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._state, self._window = state, UpdateWindow()
+        self._cache.always_active &= state.active_rank is not None
+
+    def remember(
+        self,
+        call: Call,
+        store: JobStore,
+        gate: Gate,
+        objects: Mapping[str, Any],
+        options: Options,
+    ) -> Memory:
+        """Restores `objects`, and records them from then on."""
+        if not objects:
+            raise TypeError("remember() needs objects, as in remember(model=model).")
+        if self._recorder:
+            raise RestartError(
+                "remember() was called twice in one attempt. Pass all objects at once."
+            )
+        placement = self._placement(store, lambda: gate.begun)
+        if placement.restarts or options.checkpoint_dir:
+            placement.check(options.layout)
+        else:  # With nothing to restore from, the ranks have nothing to say to each other.
+            placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
+        given = Objects(objects, placement.state.rank)
+        self._recorder = Recorder(call, placement, self._cache, self._window, given, options)
+        self._recorder.start(self._receivers)
+        return Memory(self._recorder)
+
+    @property
+    def has_snapshots(self) -> bool:
+        return bool(self._cache.snapshots())
+
+    def offer(self, store: JobStore, await_key: Callable[[dist.Store, str], bool]) -> None:
+        """On a spare: serves what it holds to the active ranks, if they call for it."""
+        spares.offer(self._placement(store, lambda: False), self._cache, await_key)
+
+    def flush(self) -> bool:
+        """Backs the last commit up, for a planned restart. Returns false in mid-update."""
+        if self._recorder and self._recorder.is_mid_update:
+            return False
+        if self._recorder:
+            self._recorder.flush()
+        return True
+
+    def finish(self) -> None:
+        if self._recorder:
+            self._recorder.finish()
+
+    def function_ended(self) -> None:
+        """An update that was under way will not be committed, so no abort need wait for it."""
+        self._window.updating = False
+
+    def drain(self, patient: Callable[[], bool]) -> None:
+        self._window.await_closing(patient)
+
+    def release(self, aborted: bool) -> None:
+        """Ends the threads that receive copies, which takes breaking all of Gloo's waits."""
+
+        def have_ended() -> bool:
+            self._receivers = [thread for thread in self._receivers if thread.is_alive()]
+            if self._receivers and self._break_waits:
+                self._break_waits()
+            return not self._receivers
+
+        ended = poll(have_ended, _LONGEST_RELEASE, 0.001)
+        self._cache.unwatch()
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.close()
+        if not ended:
+            name = self._receivers.pop().name
+            raise TimeoutError(f"The thread {name} did not end in {_LONGEST_RELEASE:g} s.")
+
+    def _placement(self, store: JobStore, aborted: Callable[[], bool]) -> Placement:
+        return Placement(
+            state=self._state,
+            host=self._host,
+            store=functools.partial(store.view, "memory"),
+            adopt=self._adopt,
+            aborted=aborted,
+            restarts=self._break_waits is not None,
+        )
+
+
+class SurvivingWeights(Participant):
+    """Copies the weights of a model that outlived its attempt, since the next may write them."""
+
+    def __init__(self, cache: SnapshotCache) -> None:
+        self._cache = cache
+
+    def release(self, aborted: bool) -> None:
+        if aborted:
+            self._cache.isolate()
