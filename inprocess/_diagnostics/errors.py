@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from inprocess import _text
 from inprocess._backends import BACKENDS, stateless
+from inprocess._os import threads
 from inprocess._torch import store_hooks, stores
 
 _BROKEN = re.compile("|".join(backend.BROKEN for backend in BACKENDS))
@@ -51,7 +52,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(_text.message_of(error)))
 
 
-def is_waiting(frame: FrameType) -> bool:
+def is_waiting(stack: list[FrameType]) -> bool:
+    """Whether code that stands at `stack` waits for other ranks."""
+    if not (frame := next((f for f in stack if f.f_code.co_filename != threads.__file__), None)):
+        return False
     code = frame.f_code
     if code.co_filename.startswith(_WAITS):
         return True

@@ -38,8 +38,13 @@ def _reach(root: object, missing: set[int], seen: set[int]) -> list[int]:
         seen.update(fresh)
         held += missing.intersection(fresh)
         missing.difference_update(held)
-        level = gc.get_referents(*(v for v in fresh.values() if type(v) is not FrameType))
+        level = gc.get_referents(*(v for v in fresh.values() if _leads_on(type(v))))
     return held
+
+
+def _leads_on(kind: type) -> bool:
+    """Through the wrapper's own parts, any hooked function would seem to hold the user's."""
+    return kind is not FrameType and not str(kind.__module__).startswith("inprocess._")
 
 
 def _roots(modules: list[ModuleType]) -> Iterator[_Root]:

@@ -59,7 +59,7 @@ class TimeoutExtension:
 
     def is_waiting(self, stack: list[FrameType]) -> bool:
         """Whether the function, which stands at `stack`, waits for other ranks."""
-        shows = self._progress.waits or bool(stack and errors.is_waiting(stack[0]))
+        shows = self._progress.waits or errors.is_waiting(stack)
         return shows or self._backend_waits()
 
     def _is_live(self) -> bool:

@@ -152,7 +152,7 @@ def train(call: inprocess.CallWrapper):
 before = set(sys.modules)
 train()
 assert not {"click", "rich", "jinja2"} & before
-print("rehearsal" if any("_rehearsal" in name for name in sys.modules) else "plain")
+print("rehearsal" if any("_injection" in name for name in sys.modules) else "plain")
 """
 
 

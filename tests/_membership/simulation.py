@@ -138,7 +138,7 @@ class Process:
             return self.exit("fenced")
         if self.state == "arrived" and not member.verdict:
             self._take_seat(member)
-        if self.state == "training" and (target := member.tally.target) is not self.parked:
+        if self.state == "training" and (target := member.counter.target) is not self.parked:
             self.parked = target
             if target and target.action:
                 self.node.say(m.Parked(target.serial), clock.now)

@@ -306,7 +306,7 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
             for w in f.weights.values()
         }
         assert held == {tensor.data_ptr() for tensor in own}
-        backup_ranks = sum(thread.name == "inprocess-keeper" for thread in threading.enumerate())
+        backup_ranks = sum(thread.name == "inprocess-backup" for thread in threading.enumerate())
         me.log("seen", alive=alive, before=before, after=after, backup_ranks=backup_ranks)
         dist.barrier()
         if (me.rank, call.iteration < 3) == (1, True):
@@ -327,4 +327,4 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
     job = jobs.spawn(main, 2).wait()
     assert job.codes == {0: 0, 1: 0}
     for earlier, later in itertools.pairwise(job.events("seen", 0)):
-        assert (later["alive"], later["before"], later["keepers"]) == (0, earlier["after"], 1)
+        assert (later["alive"], later["before"], later["backup_ranks"]) == (0, earlier["after"], 1)
