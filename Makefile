@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= restart overhead scale goodput memory sections
+ON_STAND_IN := $(BIN)/python -m tests.nccl.build -m pytest tests/gpu tests/nccl --numprocesses 3
 
-.PHONY: test demo soak bench docs
+.PHONY: test test-nccl test-gpu demo soak bench docs
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -10,7 +11,15 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m compileall -q inprocess  # Once, and not in each interpreter that a test starts.
+	$(ON_STAND_IN) -k 'not (True or other_ways or die-left1)'
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-nccl: .venv/installed
+	$(ON_STAND_IN)
+
+# With the Python that has the CUDA build of torch, and pytest.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu
 
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults

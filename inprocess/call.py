@@ -54,7 +54,8 @@ class Services:
     limits_changed: Callable[[], None] = lambda: None
     unprotect: Callable[[int], None] = lambda change: None
     first_ping: Callable[[int | None], None] = lambda step: None
-    await_device: Callable[[], None] = lambda: None
+    await_device: Callable[[], bool] = lambda: False
+    """Returns whether there is one."""
 
 
 class CallWrapper:
@@ -247,7 +248,7 @@ class _Atomic:
 
     __slots__ = "_await_device", "_gate"
 
-    def __init__(self, gate: Gate, await_device: Callable[[], None]) -> None:
+    def __init__(self, gate: Gate, await_device: Callable[[], bool]) -> None:
         self._gate, self._await_device = gate, await_device
 
     def __enter__(self) -> None:
@@ -264,8 +265,10 @@ class _Atomic:
         atomics, thread = self._gate.atomics, get_ident()
         if (depth := atomics.get(thread, 0)) > 1:
             atomics[thread] = depth - 1
-        else:
-            atomics.pop(thread, None)
+            return
+        atomics.pop(thread, None)
+        if kind is None and self._await_device() and self._gate.begun:
+            raise RankShouldRestart  # What the block queued may be garbage.
 
 
 class _Unprotected:

@@ -193,6 +193,9 @@ class FaultToleranceConfig:
     fail_gloo_waits: bool = _option(
         True, values.flag, "Calls into Gloo's objects to end the waits that closed sockets do not."
     )
+    interruptible_nccl_init: bool = _option(
+        True, values.flag, "Redirects torch's calls that create NCCL communicators, to abort them."
+    )
     numa_bind: bool = _option(False, values.flag, "Runs on the CPUs of the GPU's NUMA node.")
     numa_bind_strict: bool = _option(True, values.flag, "With `numa_bind`, binds memory too.")
     interface: str | None = _maybe(

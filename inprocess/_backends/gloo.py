@@ -80,10 +80,6 @@ class Gloo(Backend):
                 return True
             return self._may_fail and self._wake_stranded(watched, now)
 
-    def release(self, aborted: bool) -> None:
-        with self._lock:
-            self._held = {}
-
     def _wake_stranded(self, listeners: list[Socket], now: float) -> bool:
         """Fails one sleeper's object. With no socket left, only its timeout could wake it."""
         tasks = set(os.listdir("/proc/self/task")) - self._old_threads

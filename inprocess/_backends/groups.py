@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from inprocess._backends.backend import Backend
+from inprocess._backends.backend import Backend, natives
 from inprocess._interfaces.participant import Participant
 from inprocess._os.threads import Reaper, poll
 from inprocess._torch import compiled
@@ -57,8 +57,8 @@ class ProcessGroups(Participant):
         self._track(group, self._stateless)
         return group
 
-    def is_waiting(self) -> bool:
-        return any(backend.is_waiting() for backend in self._backends)
+    def is_waiting(self, patience: float) -> bool:
+        return any(backend.is_waiting(patience) for backend in self._backends)
 
     def release(self, aborted: bool) -> None:
         """Leaves torch ready for `init_process_group()`."""
@@ -72,6 +72,7 @@ class ProcessGroups(Participant):
         finally:
             self._registered, self._stateless, self._replaced_stores = [], [], []
             _clear_registry()
+            self._forget(groups)
             if _held_elsewhere(groups):
                 compiled.unpin(groups)
             self._held_elsewhere = list(map(weakref.ref, _held_elsewhere(groups)))
@@ -103,9 +104,9 @@ class ProcessGroups(Participant):
                 backend.track(native)
         return group
 
-    def _forget_destroyed(self) -> None:
-        for group in [group for group in self._registered if group not in c10d._world.pg_map]:
-            self._registered.remove(group)
+    def _forget(self, groups: list[dist.ProcessGroup]) -> None:
+        self._registered = [group for group in self._registered if group not in groups]
+        for group in groups:
             for backend, native in itertools.product(self._backends, natives(group)):
                 backend.forget(native)
 
@@ -117,19 +118,18 @@ class ProcessGroups(Participant):
         if ours and whole and not ours.serves(store):
             self._replaced_stores.append(store)
             store = ours.view()
-        self._forget_destroyed()
+        self._forget([group for group in self._registered if group not in c10d._world.pg_map])
         with self._quiet.during("group"):
             group, group_store = wrapped(size, rank, members, backend, store, *rest, **kwargs)
         return self._track(group, self._registered), group_store
 
     def _split_group(self, wrapped: Any, parent: Any, args: Any, kwargs: Any) -> Any:
-        return self._track(wrapped(*args, **kwargs), self._registered)
-
-
-def natives(group: Any) -> list[Any]:
-    """The back ends' own objects in `group`, which `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps."""
-    found = [group._get_backend(device) for device in group._device_types]
-    return list(dict.fromkeys(getattr(native, "wrapped_pg", native) for native in found))
+        """Lists the world's ranks first: up to 2.13, torch does so only once, and crashes."""
+        for native in natives(parent) if parent is c10d._world.default_pg else ():
+            if (options := getattr(native, "options", None)) and not options.global_ranks_in_group:
+                options.global_ranks_in_group = list(range(parent.size()))
+        with self._quiet.during("group"):
+            return self._track(wrapped(*args, **kwargs), self._registered)
 
 
 def _clear_registry() -> None:

@@ -1,47 +1,211 @@
-"""Aborts NCCL communicators, and keeps torch's own watchdog from ending the process."""
+"""Torch's NCCL back ends: aborts their communicators, and keeps their threads from doing harm."""
 
+import math
 import os
+import threading
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from inprocess._backends.backend import Backend, Host
+from inprocess import _text
+from inprocess._backends.backend import Backend, Host, natives
+from inprocess._backends.nccl_init import Connector
+from inprocess._backends.repeated import Repeated
+from inprocess._os.threads import poll
 from inprocess._torch import cuda
+from inprocess._torch.graphs import Graphs
+from inprocess.exception import TimeoutError
+
+# Whether `abort()` may be called while an earlier call is still under way, by class. In `nccl2`,
+# which is the default from torch 2.15, that would free a communicator twice.
+_REENTRANT = {"ProcessGroupNCCL": True, "ProcessGroupNCCL2": False, "ProcessGroupNCCLLazy": False}
+_FORCED = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # Else the first error ends the process.
+    "TORCH_NCCL_DESYNC_DEBUG": "0",  # It would switch that on again.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",  # It ends a process whose watchdog is held up.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # With the next, a minute's sleep after each error.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
+_ERROR_INTERVAL = 0.2
+_SUSPICIOUS, _GRAPH_PATIENCE, _LONGEST_ABORT = 0.1, 2.0, 60.0
+
+_unusable: list[Any] = []
+"""Groups that could not be aborted. Their destructors would block, or end the process."""
 
 
 class Nccl(Backend):
-    """Torch's `ProcessGroupNCCL`."""
+    """`ProcessGroupNCCL` and `nccl2`, however a group was made.
 
-    BROKEN = r"NCCL (error|communicator was aborted)"
+    `ncclCommAbort` ends its own kernels and then waits for all others on the device, so the aborts
+    must run at the same time. NCCL's group calls do not help: they are per thread, and torch aborts
+    on one of its own.
+    """
+
+    BROKEN = (
+        r"NCCL (error|Async Error|communicator (was aborted|encountered)|\w+ (failed|timed out))"
+        r"|Failed to initialize NCCL communicator|ProcessGroupNCCL not initialized"
+    )
+    OWN_FAULT = (
+        r"ncclUnhandledCudaError|unhandled cuda error|ncclInvalid|invalid (usage|argument) \(run"
+    )
 
     def __init__(self, host: Host) -> None:
-        self._natives: list[Any] = []
-        # Torchrun sets error handling to 1, which tears the process down at the first error.
-        forced = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
-        host.environment.set(forced | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
+        self._host, self._lock = host, threading.RLock()
+        self._aborts: dict[Any, Repeated] = {}
+        self._aborted_at = math.inf
+        self._connector: Connector | None = None
+        self._watcher, self._released = threading.Thread(), threading.Event()
+        host.environment.set(_FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
+        self._graphs = Graphs(host.patches, self._operations, host.device.note_capture)
+        self._freeing = Repeated(self._free_graphs)
+        c10d = vars(torch._C._distributed_c10d)
+        self._kinds = {c10d[name]: safe for name, safe in _REENTRANT.items() if name in c10d}
+        for kind in self._kinds:
+            host.patches.add(kind, "__init__", self._construct)
+        if self._kinds:
+            host.patches.add(dist.ProcessGroup, "shutdown", self._shut_down)
+            host.patches.add(dist.ProcessGroup, "abort", self._abort_for_user)
 
     def track(self, native: Any) -> None:
-        if dist.is_nccl_available() and not isinstance(native, dist.ProcessGroupGloo):
-            self._natives.append(native)
+        with self._lock:
+            if type(native) not in self._kinds or native in self._aborts:
+                return
+            self._aborts[native] = Repeated(native.abort, self._kinds[type(native)])
+            if not self._watcher.is_alive():
+                self._released.clear()
+                self._watcher = threading.Thread(target=self._watch, name="inprocess-nccl")
+                self._watcher.daemon = True
+                self._watcher.start()
 
     def forget(self, native: Any) -> None:
-        self._natives = [held for held in self._natives if held is not native]
+        """Does nothing: a group is let go when it is shut down, and else must still be aborted."""
 
-    def finish(self) -> None:
-        cuda.synchronize()
+    def is_waiting(self, patience: float) -> bool:
+        return bool(self._aborts) and self._host.device.is_busy(patience)
 
     def abort(self, devices: bool) -> bool:
-        if devices and (natives := self._natives):
-            self._natives = []
-            if used := cuda.devices():
-                torch.cuda.set_device(used[-1])
-            for native in natives:
-                native.abort()
-        return False
-
-    def is_waiting(self) -> bool:
-        return cuda.is_busy()
+        """Repeats even an abort that has succeeded: a communicator may have been made since."""
+        if not devices or not self._aborts:
+            return False
+        with self._lock:
+            self._aborted_at = min(self._aborted_at, time.monotonic())
+            if self._connector and self._has_nccl2():
+                self._connector.defer_aborts()
+            for task in (tasks := [*self._aborts.values(), *self._deferred()]):
+                task.repeat()
+            running = any(task.is_running for task in tasks)
+            if running and self._graphs:
+                self._freeing.repeat(at_once=True)
+            return running
 
     def release(self, aborted: bool) -> None:
-        self._natives = []
+        self._released.set()
+        try:
+            self._graphs.end_captures()
+            # A shutdown would wait for a graph too, with no way to tell which.
+            if self._aborts and (aborted or self._graphs):
+                self._complete_aborts()
+            if not self._host.device.error:
+                self._graphs.free(everything=False)
+                self._graphs.forget()
+        finally:
+            with self._lock:
+                self._aborts, self._aborted_at = {}, math.inf
+            poll(lambda: not self._watcher.is_alive(), _LONGEST_ABORT)
+            if self._connector:
+                self._connector.release()
+
+    def _complete_aborts(self) -> None:
+        """Waits for an abort of each group that began after the function had unwound."""
+        began, device = time.monotonic(), self._host.device
+        limit, started = self._host.config.soft_timeout or _LONGEST_ABORT, set[Repeated]()
+
+        def unfinished() -> list[Repeated]:
+            return [t for t in self._aborts.values() if t.is_running or t.succeeded_at < began]
+
+        def are_complete() -> bool:
+            for task in [t for t in unfinished() if t not in started and not t.is_running]:
+                started.add(task)
+                task.repeat(at_once=True)
+            if not unfinished() and self._connector and self._has_nccl2():
+                self._connector.abort_orphans()
+            if not unfinished() and not self._deferred():
+                return True
+            self.abort(devices=True)
+            if time.monotonic() > began + _SUSPICIOUS:
+                device.is_busy(0)  # Which finds out whether the context is broken.
+            return bool(device.error)
+
+        if poll(are_complete, limit, 0.002) and not device.error:
+            return
+        _unusable.extend(self._aborts)
+        if not device.error:
+            tasks = [*unfinished(), *self._deferred()]
+            why = next((_text.exception(t.error) for t in tasks if t.error), "it is still blocked")
+            raise TimeoutError(f"An NCCL abort did not succeed within {limit:g} s: {why}.")
+
+    def _has_nccl2(self) -> bool:
+        return not all(self._kinds[type(native)] for native in self._aborts)
+
+    def _deferred(self) -> list[Repeated]:
+        return self._connector.unfinished_aborts() if self._connector else []
+
+    def _free_graphs(self) -> None:
+        """Torch does not count sends and receives, so an abort that still waits has all freed."""
+        self._graphs.free(everything=time.monotonic() > self._aborted_at + _GRAPH_PATIENCE)
+
+    def _operations(self) -> int:
+        return sum(native._get_sequence_number_for_group() for native in list(self._aborts))
+
+    def _watch(self) -> None:
+        """With torch's error handling off, a network error raises nothing in Python."""
+        fine = "SUCCESS", "TIMEOUT"  # How long a collective may take is for our timeouts to say.
+        while not self._released.wait(_ERROR_INTERVAL) and self._aborted_at == math.inf:
+            for native in list(self._aborts):
+                if (state := native.get_error().name) not in fine and native in self._aborts:
+                    text = f"NCCL error in a group of {native.size()} ranks: torch reports {state}"
+                    self._host.fail(dist.DistBackendError(text))
+                    return
+
+    def _construct(self, wrapped: Any, native: Any, args: Any, kwargs: Any) -> None:
+        """Sets the variables again, since torch reads them now and the script may have set them."""
+        host = self._host
+        host.environment.set(_FORCED)
+        if not self._connector and host.config.interruptible_nccl_init and torch.version.cuda:
+            self._connector = Connector(host.store)
+            host.stack.enter_context(self._connector.installed())
+        wrapped(*args, **kwargs)
+        if ours := host.store():
+            self.track(native)
+            if self._connector and not ours.serves(args[0] if args else kwargs["store"]):
+                self._connector.has_outside_peers = True
+
+    def _shut_down(self, wrapped: Any, group: Any, args: Any, kwargs: Any) -> None:
+        """A shutdown waits for the group's kernels under a lock that the abort needs.
+
+        So this waits for them first, and leaves the group to the abort if there is to be one.
+        """
+        if any(native in _unusable for native in natives(group)) or self._host.device.error:
+            return
+        if any(native in self._aborts for native in natives(group)):
+            if not self._host.is_ending():
+                cuda.synchronize()
+            if self._host.is_ending() or not self._untrack(group):
+                return
+        wrapped(*args, **kwargs)
+
+    def _abort_for_user(self, wrapped: Any, group: Any, args: Any, kwargs: Any) -> None:
+        """Leaves the group to our abort if that is to come: one after another would deadlock."""
+        ours = any(native in self._aborts for native in natives(group))
+        if not ours or (not self._host.is_ending() and self._untrack(group)):
+            wrapped(*args, **kwargs)
+
+    def _untrack(self, group: Any) -> bool:
+        """Returns false, and keeps the group, if the abort has begun."""
+        with self._lock:
+            for native in natives(group) if self._aborted_at == math.inf else ():
+                self._aborts.pop(native, None)
+            return self._aborted_at == math.inf

@@ -58,12 +58,25 @@ def _build(title: str, name: str, store: dist.Store, rank: int, size: int) -> di
     if name == "gloo":
         backend = dist.ProcessGroupGloo(store, rank, size, _TIMEOUT)
     else:
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = _TIMEOUT
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        backend = _nccl(title, store, rank, size)
     kind = getattr(dist.ProcessGroup.BackendType, name.upper())
     group._set_default_backend(kind)
     for device in ("cpu", "cuda") if name == "gloo" else ("cuda",):
         group._register_backend(torch.device(device), kind, backend)
     group._set_group_name(title)  # type: ignore[arg-type]
     return group
+
+
+def _nccl(title: str, store: dist.Store, rank: int, size: int) -> Any:
+    """The NCCL back end that `init_process_group` would build. From 2.14 torch has a choice."""
+    registry: Any = dist.Backend
+    if hasattr(registry, "_ensure_backend_registered"):
+        registry._ensure_backend_registered("nccl")
+    if plugin := registry._plugins.get("NCCL"):
+        given: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+        given.store, given.group_rank, given.group_size = store, rank, size
+        given.timeout, given.group_id = _TIMEOUT, title
+        return plugin.creator_fn(given, None)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _TIMEOUT
+    return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -61,6 +61,11 @@ class Evidence:
         frames = ((frame, frame.f_lineno) for frame in stack)
         self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
 
+    def failed(self, error: BaseException) -> None:
+        """Notes a fault that was reported before the function raised anything."""
+        if self.error is None:
+            self.kind, self.error = "broken" if is_secondary(error) else "raised", error
+
     def returned(self) -> None:
         self._doing = "returned"
 
@@ -72,6 +77,9 @@ class Evidence:
         self.note_stop()
         self._caught, chain = error, self.history(error) or [error]
         first = next((index for index, link in enumerate(chain) if is_secondary(link)), None)
+        if any(link is scope.failure and not is_secondary(link) for link in chain[:first]):
+            self.kind, self.error = "raised", scope.failure
+            return
         if first is None:
             late = scope.begun and not any(link is scope.handling for link in chain)
             self.kind, self.error = "late" if late else "raised", error
@@ -156,7 +164,7 @@ class Evidence:
 
     def forget(self) -> bool:
         """Drops the exception, whose frames hold closures. Returns whether there was one."""
-        held = self._caught is not None
+        held = self._caught is not None or self.error is not None
         self._caught = self.error = None
         return held
 

@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from inprocess import _text
-from inprocess._backends import BACKENDS, stateless
+from inprocess._backends import BACKENDS, nccl_init, stateless
 from inprocess._os import threads
 from inprocess._torch import store_hooks, stores
 
 _BROKEN = re.compile("|".join(backend.BROKEN for backend in BACKENDS))
-_TIMED_OUT = re.compile("Timed out|wait timeout|barrier_timeout")
+_OWN_FAULT = re.compile("|".join(backend.OWN_FAULT for backend in BACKENDS))
+_TIMED_OUT = re.compile("[Tt]imed out|wait timeout|barrier_timeout")
 _NO_MEMORY = re.compile("out of memory|DefaultCPUAllocator: can't allocate memory")
 _TORCH = os.path.dirname(torch.__file__)
 _WAITS = (
@@ -23,6 +24,7 @@ _WAITS = (
     stores.__file__,
     store_hooks.__file__,
     stateless.__file__,
+    nccl_init.__file__,
 )
 
 
@@ -31,9 +33,9 @@ def is_broken_wait(error: BaseException) -> bool:
     if is_checkpoint_error(error):
         failures = getattr(error, "failures", {}).values()
         return any(is_broken_wait(failure) for failure, _ in failures)
-    if isinstance(error, dist.DistError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_BROKEN.search(_text.message_of(error)))
+    if not isinstance(error, RuntimeError) or _OWN_FAULT.search(text := _text.message_of(error)):
+        return False
+    return isinstance(error, dist.DistError) or bool(_BROKEN.search(text))
 
 
 def is_timeout(error: BaseException) -> bool:

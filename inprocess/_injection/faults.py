@@ -40,9 +40,12 @@ def inject(fault: Fault, attempt: int) -> None:
         case "gil":
             _hold_gil(fault.duration or _FOR_EVER)
         case "gpu-error":
-            torch.zeros(1, device="cuda")[torch.tensor([1], device="cuda")].item()
+            device = torch.device("cuda", cuda.own_device() or torch.cuda.current_device())
+            torch.zeros(1, device=device)[torch.tensor([1], device=device)].item()
         case "gpu-hang":
-            cuda.occupy()
+            with torch.cuda.device(cuda.own_device()):
+                torch.cuda._sleep(1 << 62)
+                torch.cuda.synchronize()
         case kind:
             os.kill(os.getpid(), SIGNALS[kind])
 

@@ -8,14 +8,19 @@ import attrs
 
 from inprocess._diagnostics import stacks
 from inprocess._diagnostics.blame import Evidence
+from inprocess._diagnostics.propagation import will_escape
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.session import Session
-from inprocess._restart.extension import TimeoutExtension
+from inprocess._restart.extension import GLANCE, TimeoutExtension
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.participants import Participants
+from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.scope import LONGEST_CLEAN_UP, AbortHandler, CancelScope
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import State
+
+_PATIENCE_WITH_SUSPECT = 0.25
+"""An idle device may be slow to say so, and a rank that hung would then pass for one that waits."""
 
 
 @attrs.define(kw_only=True)
@@ -33,13 +38,18 @@ class AttemptAbortHandler(AbortHandler):
     _participants: Participants
     _hooks: Hooks
     _free_descriptors: Callable[[], None]
-    _backend_waits: Callable[[], bool]
+    _backend_waits: Callable[[float], bool]
+    _interrupter: Interrupter
 
     def drain(self, stack: list[FrameType]) -> None:
         self._evidence.note_stop()
         self._free_descriptors()
+        if failure := self._scope.failure:
+            self._session.say(m.Fault())
+            self._evidence.failed(failure)
         if stack:
-            self._evidence.observe(stack, self._extension.is_waiting(stack))
+            patience = _PATIENCE_WITH_SUSPECT if self._scope.idle else GLANCE
+            self._evidence.observe(stack, self._extension.is_waiting(stack, patience))
         if self._scope.ctrl_c:
             self._session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
         else:
@@ -60,10 +70,17 @@ class AttemptAbortHandler(AbortHandler):
         self._participants.abort(devices)
 
     def waits_for_device(self) -> bool:
-        return self._backend_waits()
+        return self._backend_waits(GLANCE)
 
     def review_extension(self) -> None:
         self._extension.review()
+
+    def review_clean_up(self) -> None:
+        """Reports a fault now if the function is sure to raise it, once its clean-up has ended."""
+        error, stack = self._interrupter.exception(), self._interrupter.stack()
+        sure = error and will_escape(error, stack) and error is self._interrupter.exception()
+        if error and sure and not self._scope.atomics:
+            self._scope.fail(error)
 
     def _report_stall(self) -> None:
         """Tells the coordinator of this rank's own stall, and dumps stacks after anyone's."""

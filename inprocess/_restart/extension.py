@@ -9,9 +9,11 @@ from types import FrameType
 from inprocess._diagnostics import errors
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.session import Session
+from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.progress import Limit, Progress
 from inprocess._watchdog.watchdog import Watchdog
 
+GLANCE = 0.02
 _UNLIMITED, _LONGEST_LIMIT = 1e18, 1e17  # JSON has no infinity.
 
 
@@ -23,11 +25,11 @@ class TimeoutExtension:
         progress: Progress,
         watchdog: Watchdog,
         session: Session,
-        stack: Callable[[], list[FrameType]],
-        backend_waits: Callable[[], bool],
+        interrupter: Interrupter,
+        backend_waits: Callable[[float], bool],
     ) -> None:
         self._progress, self._watchdog, self._session = progress, watchdog, session
-        self._stack, self._backend_waits, self._pid = stack, backend_waits, os.getpid()
+        self._interrupter, self._backend_waits, self._pid = interrupter, backend_waits, os.getpid()
         self._usual = self._watchdog.soft if self._watchdog.soft < math.inf else self._watchdog.hard
         self._lock = threading.Lock()
         self._given = 0.0
@@ -57,10 +59,10 @@ class TimeoutExtension:
                 self._given = given
                 self._session.say(m.Extend(given))
 
-    def is_waiting(self, stack: list[FrameType]) -> bool:
+    def is_waiting(self, stack: list[FrameType], patience: float = GLANCE) -> bool:
         """Whether the function, which stands at `stack`, waits for other ranks."""
         shows = self._progress.waits or errors.is_waiting(stack)
-        return shows or self._backend_waits()
+        return shows or (not self._interrupter.is_user_thread() and self._backend_waits(patience))
 
     def _is_live(self) -> bool:
         """A forked worker has no watchdog and no links."""
@@ -73,7 +75,9 @@ class TimeoutExtension:
             return 0.0
         # A checkpoint has waits of its own. Elsewhere, a rank that waits would excuse a hung one.
         long = limit.section not in ("", "step") and limit.seconds > self._usual
-        extends = long or (self._watchdog.is_slow() and not self.is_waiting(self._stack()))
+        extends = long or (
+            self._watchdog.is_slow() and not self.is_waiting(self._interrupter.stack())
+        )
         return _strength(limit) if extends else 0.0
 
     def _is_extended(self, given: float) -> bool:
@@ -82,7 +86,7 @@ class TimeoutExtension:
             return False
         if offered == _UNLIMITED:
             return True
-        if self.is_waiting(self._stack()):
+        if self.is_waiting(self._interrupter.stack()):
             return offered > given
         # It may be waiting in some way that does not show, unless a section says that it works.
         return not limit.section and offered > max(_strength(limit), self._usual)

@@ -39,6 +39,7 @@ from inprocess._restart.setup import Setup
 from inprocess._restart.user_resets import UserResets
 from inprocess._torch import cuda
 from inprocess._torch.ddp import DdpWrappers
+from inprocess._torch.device import Device
 from inprocess._torch.loaders import Loaders
 from inprocess._torch.modes import Modes
 from inprocess._torch.patches import Patches
@@ -130,12 +131,21 @@ class _Worker:
             Reset("torch", Modes().restore),
             Reset("torch.nn.parallel", DdpWrappers(patches).detach),
         ]
-        host = Host(config=config, patches=patches, environment=self._environment)
-        backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
         self._stores = stores = Stores(
             patches, self._environment, interrupter.is_user_thread, self._rendezvous.vacate
         )
-        self._groups = ProcessGroups(backends, patches, lambda: stores.current, self._quiet, reaper)
+        host = Host(
+            config=config,
+            patches=patches,
+            environment=self._environment,
+            stack=stack.enter_context(contextlib.ExitStack()),
+            device=Device(),
+            store=lambda: stores.current,
+            fail=self._fail,
+            is_ending=self._is_ending,
+        )
+        backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
+        self._groups = ProcessGroups(backends, patches, host.store, self._quiet, reaper)
         stack.callback(self._groups.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
         self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
@@ -148,6 +158,8 @@ class _Worker:
         )
         # Each phase runs in this order. So this is the order in which a restart frees things.
         self._participants.add(
+            *backends,  # Until their aborts are complete, whatever touches the device may block.
+            host.device,
             saves,  # Before the memory, which ends its threads by breaking all of Gloo's waits.
             self._memory,
             UnwaitedCollectives(break_waits),
@@ -156,7 +168,6 @@ class _Worker:
             UserResets(),
             self._collector,  # From here on, the function's objects are gone unless they leaked.
             SurvivingWeights(cache),
-            *backends,
             self._groups,
             stores,
             Leaks(self._groups.leaked),
@@ -228,7 +239,7 @@ class _Worker:
             scope.progress,
             self._watchdog,
             self._session,
-            self._interrupter.stack,
+            self._interrupter,
             self._groups.is_waiting,
         )
         scope.handler = AttemptAbortHandler(
@@ -243,6 +254,7 @@ class _Worker:
             participants=self._participants,
             hooks=self._hooks,
             free_descriptors=self._reserve.release,
+            interrupter=self._interrupter,
             backend_waits=self._groups.is_waiting,
         )
         entry = Entry(
@@ -309,6 +321,15 @@ class _Worker:
 
     def _is_behind(self) -> bool:
         return bool(self._live_session and self._live_session.behind)
+
+    def _fail(self, error: Exception) -> None:
+        if attempt := self._observer.attempt:
+            attempt.fail(error)
+
+    def _is_ending(self) -> bool:
+        if attempt := self._observer.attempt:
+            attempt.handler.review_clean_up()
+        return not self._is_running()
 
     def _is_running(self) -> bool:
         return bool((attempt := self._observer.attempt) and not attempt.stopping)

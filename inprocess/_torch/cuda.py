@@ -1,43 +1,64 @@
-"""This rank's GPU. A thread's current device is GPU 0 until it is set, so every call names one."""
+"""This rank's GPU. A thread's current device is GPU 0 until it is set, so every call names one.
 
+Torch holds the GIL in many of its calls into CUDA, and one that blocked would stop the watchdog and
+the protocol with it. So what runs on our own threads goes through ctypes, which lets the GIL go.
+"""
+
+import ctypes
+import functools
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Torch's CUDA library, through which the runtime and NCCL that it uses are found too."""
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cuda.so"), os.RTLD_NOLOAD)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def devices() -> list[int]:
     """The GPUs on which this process has a context. Touching another would make one there."""
     if not torch.cuda.is_initialized():
         return []
-    in_use = vars(torch._C)["_cuda_hasPrimaryContext"]
-    return [index for index in range(torch.cuda.device_count()) if in_use(index)]
+    return [index for index in range(torch.cuda.device_count()) if _has_context(index)]
 
 
 def own_device() -> int | None:
     """The GPU that this rank works on, or `None` if it has used none. For the function's thread."""
-    if not (used := devices()):
-        return None
+    return _choose(torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def use_own_device() -> None:
+    """Makes that GPU the current one of a thread that has just started."""
+    if torch.version.cuda and (index := _choose(None)) is not None:
+        library().cudaSetDevice(index)
+
+
+def synchronize() -> bool:
+    """Waits for queued work, which an abort may turn into garbage. False if no GPU is in use."""
+    for index in (used := devices()):
+        torch.cuda.synchronize(index)
+    return bool(used)
+
+
+def _has_context(index: int) -> bool:
+    if not torch.version.cuda:  # ROCm.
+        return bool(vars(torch._C)["_cuda_hasPrimaryContext"](index))
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    _driver().cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active)
+
+
+def _choose(current: int | None) -> int | None:
+    used = devices()
     bound = getattr(getattr(dist.group.WORLD, "bound_device_id", None), "index", None)
-    choices = bound, torch.cuda.current_device(), int(os.environ.get("LOCAL_RANK") or 0)
-    return next((index for index in choices if index in used), used[0])
-
-
-def synchronize() -> None:
-    """Waits for queued device work, which may include a collective that is about to be aborted."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def is_busy() -> bool:
-    """Whether work is pending. A rank that waits for NCCL sits in `.item()` or a copy."""
-    try:
-        return any(not torch.cuda.default_stream(index).query() for index in devices())
-    except RuntimeError:
-        return False
-
-
-def occupy() -> None:
-    """Runs a kernel that does not end, and waits for it."""
-    torch.cuda._sleep(1 << 62)
-    torch.cuda.synchronize()
+    choices = bound, current, int(os.environ.get("LOCAL_RANK") or 0), *used
+    return next((index for index in choices if index in used), None)

@@ -21,4 +21,4 @@ def save(folder: Path, iteration: int, rank: int) -> None:
     dump = getattr(c10d, "_dump_nccl_trace" if nccl else "_dump_fr_trace")
     path = folder / f"iteration_{iteration}" / f"rank_{rank}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(dump())
+    path.write_bytes(dump(includeStackTraces=False) if nccl else dump())  # Stacks take the GIL.

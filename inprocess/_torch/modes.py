@@ -1,8 +1,10 @@
-"""Gradient mode and autocast, which stay switched when an interrupt lands in their `__exit__`."""
+"""Gradient mode, autocast, device and stream, which an interrupted attempt leaves switched."""
 
 from typing import Any
 
 import torch
+
+from inprocess._torch import cuda
 
 _DEVICES = "cpu", "cuda"
 
@@ -13,6 +15,8 @@ class Modes:
     def __init__(self) -> None:
         self._grad, self._depth = torch.is_grad_enabled(), _autocast_depth()
         self._autocast = {device: torch.is_autocast_enabled(device) for device in _DEVICES}
+        self._streams = {index: torch.cuda.current_stream(index) for index in cuda.devices()}
+        self._device = torch.cuda.current_device() if self._streams else None
 
     def restore(self, torch: Any) -> None:
         torch.set_grad_enabled(self._grad)
@@ -22,6 +26,12 @@ class Modes:
         for _ in range(_autocast_depth() - self._depth):
             torch.autocast_decrement_nesting()
         torch.clear_autocast_cache()
+        if not (used := cuda.devices()):
+            return
+        current = self._device if self._device in used else cuda.own_device()
+        for index in used:  # This sets the device too.
+            torch.cuda.set_stream(self._streams.get(index) or torch.cuda.default_stream(index))
+        torch.cuda.set_device(current)
 
 
 def _autocast_depth() -> int:

@@ -57,6 +57,13 @@ def release_meshes(tensor: Any) -> None:
     tensor._sharding_prop.ShardingPropagator._propagate_tensor_meta_cached.cache_clear()
 
 
+def forget_symmetric_memory(module: Any) -> None:
+    """These go by a group's name, which the next attempt gives to a new group."""
+    module._group_name_to_store.clear()
+    module._group_name_to_workspace_tensor.clear()
+    getattr(module, "_symm_mem_pools", {}).clear()
+
+
 def forget_save_plans(planner: Any) -> None:
     """With plan caching, a rank says "as before" to a coordinator that may never have heard it."""
     for name, cache in vars(planner.SavePlanner).items():
@@ -103,6 +110,7 @@ AFTER_EACH_ATTEMPT = [
     Reset("torch.distributed.tensor", forget_shardings),
     Reset("torch.distributed.tensor", forget_mesh_generator),
     Reset("torch.distributed.tensor", release_meshes, vital=False),
+    Reset("torch.distributed._symmetric_memory", forget_symmetric_memory),
     Reset("torch.distributed.checkpoint.planner", forget_save_plans),
     Reset("torch._dynamo.distributed", forget_compiler_groups, vital=False),
     Reset("torch.distributed.fsdp.sharded_grad_scaler", unbind_scaler, vital=False),

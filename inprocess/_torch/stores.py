@@ -107,6 +107,8 @@ class AttemptStore(JobStore):
     def __init__(self, endpoint: tuple[str, int], rank: int | None, world_size: int) -> None:
         super().__init__(rank, world_size)
         self.endpoint = endpoint
+        self.broken = False
+        """The abort has begun to break waits."""
         self._client: dist.TCPStore | None = None
 
     def connect(self, server: Server | None, timeout: float | None) -> None:
@@ -155,6 +157,7 @@ class AttemptStore(JobStore):
 
     def break_waits(self) -> None:
         """Shuts down every connection to the server, clones and others' clients included."""
+        self.broken = True
         for fd in sockets.descriptors():
             if self._is_client(fd):
                 sockets.shut_down(fd, self._is_client)

@@ -59,6 +59,10 @@ class AbortThread:
         if self._scope and not self._scope.stopping and self._orders.qsize() < 2:
             self._orders.put(self._scope.handler.review_extension)
 
+    def blocked(self) -> None:
+        if self._scope and not self._scope.stopping and self._orders.qsize() < 2:
+            self._orders.put(self._scope.handler.review_clean_up)
+
     def stalled(self) -> None:
         if self._scope:
             self._scope.stall()

@@ -31,10 +31,16 @@ from inprocess._watchdog import fragile
 
 T = TypeVar("T")
 
+
+def _paths(*parts: str) -> tuple[str, ...]:
+    package = os.path.dirname(os.path.dirname(__file__))
+    return tuple(os.path.join(package, part) for part in parts)
+
+
 _SIGNAL: Any = signal.SIGRTMIN + 8
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OWN = tuple(os.path.join(_PACKAGE, part) for part in ("_watchdog", "_membership", "call.py"))
-_POLLING = tuple(os.path.join(_PACKAGE, "_torch", name) for name in ("stores.py", "store_hooks.py"))
+_CALLED_FROM_C = "_backends/nccl_init.py"
+_OWN = _paths("_watchdog/", "_membership/", "call.py", _CALLED_FROM_C)
+_POLLING = _paths("_torch/stores.py", "_torch/store_hooks.py", _CALLED_FROM_C)
 _IMPORTING = "<frozen importlib"
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
@@ -171,7 +177,7 @@ class Interrupter:
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         stack = _of_user_code(introspection.callers(frame))
-        # Our own wait on the user's store runs bytecode, but is no more progress than torch's.
+        # Our own waits for other ranks run bytecode, but are no more progress than torch's.
         if not any(entry.f_code.co_filename in _POLLING for entry in stack):
             self.answered_at = time.monotonic()
         if self._handling or os.getpid() != self._pid or not self.inside or _is_own(stack):

@@ -38,6 +38,9 @@ class AbortHandler:
     def review_extension(self) -> None:
         """Decides anew whose timeouts are extended."""
 
+    def review_clean_up(self) -> None:
+        """Stops the scope if its code is cleaning up after a fault."""
+
     def waits_for_device(self) -> bool:
         return False
 
@@ -62,6 +65,8 @@ class CancelScope(Gate):
     ) -> None:
         super().__init__()
         self.stalled = self.ctrl_c = False
+        self.failure: BaseException | None = None
+        """The fault for which this rank asked for the stop, before the code had raised it."""
         self.limit: Limit | None = None
         self.idle = False
         """Whether it had used up most of that limit when it was told to stop."""
@@ -72,7 +77,7 @@ class CancelScope(Gate):
         self._outside, self._done = threading.Event(), threading.Event()
         self._outside.set()
         self._lock = threading.RLock()
-        self._closed = False
+        self._closed = self._cut_block = False
 
     def call(self, fn: Callable[[], T]) -> T:
         """Runs `fn` under the watchdog, where a stop can interrupt it."""
@@ -98,6 +103,12 @@ class CancelScope(Gate):
                 self.stopping = True
                 self._submit(self.carry_out)
 
+    def fail(self, error: BaseException) -> None:
+        with self._lock:
+            if not self.stopping and not self._closed:
+                self.failure = error
+                self.stop()
+
     def stall(self) -> None:
         if not self._outside.is_set():
             self.stalled = True
@@ -109,7 +120,7 @@ class CancelScope(Gate):
             self._closed = True
         if self.stopping:
             self._done.wait()
-        self.handling = None
+        self.handling = self.failure = None
         self._watchdog.watch(thaw=True)
 
     def carry_out(self) -> None:
@@ -143,6 +154,7 @@ class CancelScope(Gate):
                 self.handler.break_waits(devices=False)
                 if watchdog.blocked() > patience and self.handler.waits_for_device():
                     self.atomics.pop(interrupter.thread, None)
+                    self._cut_block = True
             time.sleep(0.005)
 
     def _unwind(self, interrupter: Interrupter) -> None:
@@ -150,7 +162,8 @@ class CancelScope(Gate):
         patience = left / 2 if left < math.inf else LONGEST_CLEAN_UP
         interrupter.demand = demand = Demand(time.monotonic() + patience)
         self.begun = True
-        interrupter.probe()
+        # Off the main thread a probe does nothing, and the block would go on with garbage.
+        interrupter.send() if self._cut_block else interrupter.probe()
         try:
             self.handler.abort()
         finally:

@@ -19,7 +19,7 @@ from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 
 _CTRL_C_PATIENCE = 0.5
-_SHORTEST_TICK = 0.01
+_SHORTEST_TICK, _SHORTEST_BLOCK = 0.01, 0.9
 
 
 class Alarms(Protocol):
@@ -27,6 +27,9 @@ class Alarms(Protocol):
 
     def stalled(self) -> None: ...
     def ctrl_c(self) -> None: ...
+    def blocked(self) -> None:
+        """The code has run no bytecode for a while, though no limit has run out."""
+
     def review_extension(self) -> None:
         """Whether this rank extends the others' timeouts, or they its, may have changed."""
 
@@ -263,6 +266,8 @@ class Watchdog:
             self._alarms.ctrl_c()
         if now >= stall:
             self._alarms.stalled()
+        elif not ran and self.blocked() > _SHORTEST_BLOCK:
+            self._alarms.blocked()
         extending, self._extending = self._extending, self.debugging or bool(self.own_limit())
         if extending or self._extending or self._offered:
             self._alarms.review_extension()

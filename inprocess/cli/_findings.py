@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import math
 import os
 import platform
 import re
@@ -22,6 +21,16 @@ from inprocess.exception import HealthCheckError
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._monitor import probes
 
+_OVERRIDDEN = [
+    f"TORCH_NCCL_{name}"
+    for name in (
+        "ASYNC_ERROR_HANDLING",
+        "RETHROW_CUDA_ERRORS",
+        "ENABLE_MONITORING",
+        "DESYNC_DEBUG",
+        "DUMP_ON_TIMEOUT",
+    )
+]
 _TORCH_RUN_ON = "2.11", "2.12", "2.13", "2.14", "2.16"
 
 
@@ -54,20 +63,18 @@ def versions() -> Iterator[Finding]:
         yield Finding("ok", "torch", f"{found}, {nccl}, {torch.cuda.device_count()} GPUs")
 
 
-def nccl_settings(environ: Mapping[str, str], hard_timeout: float | None) -> Iterator[Finding]:
+def nccl_settings(environ: Mapping[str, str]) -> Iterator[Finding]:
     def number(name: str, default: int = 0) -> int:
         return int(text) if (text := environ.get(name, "").strip()).isdecimal() else default
 
     found = []
     if number(name := "NCCL_NVLS_ENABLE"):
         found.append(("NVLink SHARP is on, and may not survive an abort", f"Unset {name}."))
-    monitor = number(name := "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC")
-    if 0 < monitor < (hard_timeout or math.inf) and number("TORCH_NCCL_ENABLE_MONITORING", 1):
-        fix = f"Raise {name} above hard_timeout."
-        found.append((f"torch may end a rank after {monitor} s, before it is restarted", fix))
-    for name in "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS":
+    for name in _OVERRIDDEN:
         if number(name):
-            yield Finding("ok", "NCCL", f"{name} would end a rank; the wrapper sets it to 0")
+            yield Finding(
+                "ok", "NCCL", f"{name} would end or stall a rank; the wrapper sets it to 0"
+            )
     yield from (Finding("warn", "NCCL", *harm) for harm in found)
     if not found:
         yield Finding("ok", "NCCL", "no setting would defeat a restart")

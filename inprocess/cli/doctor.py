@@ -47,7 +47,7 @@ def _examine(ranks: int, everything: bool) -> Iterator[Finding]:
     except ValueError as error:
         yield Finding("FAIL", "options", str(error), "Correct the variable, or unset it.")
     else:
-        yield from _findings.nccl_settings(os.environ, config.hard_timeout)
+        yield from _findings.nccl_settings(os.environ)
         yield from _findings.health(config)
         yield from _findings.folders(config)
         yield from (

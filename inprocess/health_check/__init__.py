@@ -44,8 +44,9 @@ class CudaHealthCheck(HealthCheck):
     def __call__(self, state: State) -> State:
         import torch
 
-        if torch.cuda.is_initialized():
-            device = torch.cuda.current_device()
+        from inprocess._torch import cuda
+
+        if (device := cuda.own_device()) is not None:
             synchronize = functools.partial(torch.cuda.synchronize, device)
             call_within(synchronize, self.timeout, f"The work on cuda:{device}")
         return state

@@ -10,7 +10,15 @@ from inprocess._text.values import whole_number
 from inprocess.exception import HealthCheckError
 
 _FIRST_DRIVER_WITH_RECOVERY = 570
-_ACTIONS = {1: "a reset", 2: "a reboot", 3: "its peer traffic drained", 4: "a drain and a reset"}
+_ACTIONS = {
+    1: "a reset",
+    2: "a reboot",
+    3: "its peer traffic drained",
+    4: "a drain and a reset",
+    5: "its IMEX domain recovered",
+    6: "a reset of its PCIe bus",
+    7: "a reboot of the system",
+}
 
 
 class Gpu:
@@ -20,19 +28,24 @@ class Gpu:
         self._seen, self._index = seen, index
         self._uuid: str | None = None
         self._open = False
+        self.has_library = True
+        self.start_error: str | None = None
+        """Why NVML does not start, if that is not for want of a driver."""
 
     def follow_torch(self) -> None:
-        """On the function's thread, since each thread has a current device of its own."""
+        """Takes the GPU that torch uses. For the function's thread, whose current device counts."""
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            index = torch.cuda.current_device() if self._index is None else self._index
-            self._uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+            from inprocess._torch import cuda
+
+            if (index := cuda.own_device() if self._index is None else self._index) is not None:
+                self._uuid = f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
     def check_recovery(self) -> str | None:
         import pynvml
 
         with self._device() as device:
             if device is None:
-                return None
+                return self.start_error
             driver = pynvml.nvmlSystemGetDriverVersion()
             if int(driver.partition(".")[0]) < _FIRST_DRIVER_WITH_RECOVERY:
                 return f"{self._uuid} answers; driver {driver} reports no recovery action"
@@ -50,7 +63,7 @@ class Gpu:
     def check_links(self) -> str | None:
         with self._device() as device:
             if device is None:
-                return None
+                return self.start_error
             prefix = f"NVLink of {self._uuid}: "
             up = {f"{prefix}{link}" for link in _links_up(device)}
         if down := sorted(name for name in self._seen - up if name.startswith(prefix)):
@@ -91,11 +104,16 @@ class Gpu:
         if not self._open:
             try:
                 pynvml.nvmlInit()
-            except pynvml.NVMLError:
+            except pynvml.NVMLError as error:
                 if self._known():
                     raise
+                self.has_library = error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+                absent = not self.has_library or error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+                self.start_error = (
+                    None if absent and not self._uuid else f"NVML does not start: {error}"
+                )
                 return False
-            self._open = True
+            self._open, self.start_error = True, None
         return True
 
     def _known(self) -> str | None:

@@ -13,6 +13,7 @@ import torch
 from inprocess import _text
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.threads import Reaper, poll
+from inprocess._torch import cuda
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import State
 
@@ -63,7 +64,8 @@ class Leftovers(Participant):
 
     def _in_use(self) -> int:
         """Torch's allocator counts tensors alone: neither the CUDA context nor its own cache."""
-        return torch.cuda.memory_allocated() - self._kept() if torch.cuda.is_initialized() else 0
+        used = cuda.devices()
+        return sum(map(torch.cuda.memory_allocated, used)) - self._kept() if used else 0
 
     def _may_free(self) -> list[threading.Thread]:
         """A daemon thread of the user's is meant to run for ever."""

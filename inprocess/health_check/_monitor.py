@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -32,6 +34,8 @@ class Probe:
     look: Callable[[], str | None]
     timeout: float | None
     scope: m.Scope = "rank"
+    may_appear: Callable[[], bool] = lambda: False
+    """Whether to ask again, before each attempt, for hardware that was not found."""
 
     def __call__(self) -> str | None:
         return call_within(self.look, self.timeout, "it", fair=True)
@@ -42,7 +46,8 @@ def probes(
 ) -> list[Probe]:
     """Those of scope `rank` are cheap. The others run before an attempt, in one rank of a host."""
     limit = config.health_check_timeout
-    ports = functools.partial(_network.check_ports, config.link_state_path_template, seen)
+    template, strict = config.link_state_path_template, config.enable_nic_monitor
+    ports = functools.partial(_network.check_ports, template, seen, strict)
     counter = _network.LinkCounter(
         config.link_down_path_template, config.pci_topo_file, gpu.pci_address
     )
@@ -51,9 +56,13 @@ def probes(
     folder = config.segment_health_check_dir or ""
     segment = functools.partial(_storage.check_segment, folder, os.environ)
     leads_task = replaces or os.environ.get("SLURM_PROCID", "").strip() == "0"
+
+    def nvml() -> bool:
+        return gpu.has_library
+
     chosen = [
-        (config.enable_gpu_healthcheck, Probe("GPU", gpu.check_recovery, limit)),
-        (config.enable_gpu_healthcheck, Probe("NVLink", gpu.check_links, limit)),
+        (config.enable_gpu_healthcheck, Probe("GPU", gpu.check_recovery, limit, may_appear=nvml)),
+        (config.enable_gpu_healthcheck, Probe("NVLink", gpu.check_links, limit, may_appear=nvml)),
         (config.enable_nic_healthcheck, Probe("port", ports, limit)),
         (config.enable_nic_monitor, Probe("link counter", counter, limit)),
         (config.enable_dist_storage_healthcheck, Probe("mount", mounts, None, "host")),
@@ -82,6 +91,8 @@ class Monitor:
         self._config, self._say, self.seen = config, say, seen
         self._gpu = Gpu(seen)
         self._probes = probes(config, self._gpu, seen, replaces)
+        self._absent: list[Probe] = []
+        self._port_counted_at = -math.inf
         self._entry, self._limits = Entry(), thresholds(config)
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="inprocess-health", daemon=True)
@@ -98,9 +109,12 @@ class Monitor:
                 call_within(self._gpu.close, self._config.health_check_timeout, "NVML")
 
     def before_attempt(self, is_first_of_host: Callable[[], bool]) -> None:
-        """On the function's thread."""
+        """Runs a round of probes, on the function's thread."""
         with contextlib.suppress(RuntimeError):  # CUDA is broken, which is for NVML to explain.
             self._gpu.follow_torch()
+        with self._lock:
+            self._probes += [probe for probe in self._absent if probe.may_appear()]
+            self._absent = []
         self._round(any(probe.scope != "rank" for probe in self._probes) and is_first_of_host())
         cheap = any(probe.scope == "rank" for probe in self._probes)
         if cheap and self._config.node_health_check_interval and not self._thread.ident:
@@ -117,16 +131,32 @@ class Monitor:
         with self._lock:
             due = [probe for probe in self._probes if for_host or probe.scope == "rank"]
             doubts = [doubt for probe in due if not self.error and (doubt := self._ask(probe))]
-            self._note(Event.FAILED if doubts else Event.PASSED, "; ".join(doubts))
+            if not doubts:
+                self._note(Event.PASSED, "")
+            elif (
+                not all(isinstance(doubt, _network.PortDown) for doubt in doubts)
+                or self._port_counts()
+            ):
+                self._note(Event.FAILED, "; ".join(map(str, doubts)))
 
-    def _ask(self, probe: Probe) -> str | None:
-        """Returns why it has no answer, if that is held against the rank."""
+    def _port_counts(self) -> bool:
+        """Once in an interval at most, or the quick restarts of one flap would add up."""
+        now, interval = time.monotonic(), self._config.node_health_check_interval or 0
+        if counts := now >= self._port_counted_at + interval:
+            self._port_counted_at = now
+        return counts
+
+    def _ask(self, probe: Probe) -> Exception | str | None:
+        """Returns the doubt that it raises, if that is held against the rank."""
         try:
             if (found := probe()) is None:
                 self._probes.remove(probe)
+                self._absent.append(probe)
             _log.debug("inprocess: %s check: %s.", probe.name, found or "nothing to check")
         except HealthCheckError as error:
             self.condemn(error, probe.scope)
+        except _network.PortDown as error:
+            return error
         except Exception as error:
             doubt = f"the {probe.name} check gave no answer: {_text.exception(error)}"
             if probe.scope == "rank":

@@ -21,15 +21,19 @@ def matches(template: str, field: str) -> dict[str, Path]:
     return {found[1]: Path(path) for path in paths if (found := pattern.fullmatch(path))}
 
 
-def check_ports(template: str, seen: set[str]) -> str | None:
-    """A port that was never active may simply have no cable."""
+class PortDown(Exception):
+    """A port that was active is not. It may only have flapped, so this is no definite finding."""
+
+
+def check_ports(template: str, seen: set[str], strict: bool = True) -> str | None:
+    """Looks for ports that have left `ACTIVE`. One that never was may simply have no cable."""
     states = {f"port {nic}": _state(path) for nic, path in matches(template, "{nic}").items()}
     active = {name for name, state in states.items() if state.upper() in ("ACTIVE", "UP")}
     if left := sorted(name for name in seen - active if name.startswith("port ")):
         if not all(states.get(name, "gone") for name in left):
             raise OSError(f"the state of {left[0]} is empty")
         found = (f"{name} was active and is {states.get(name, 'gone')}" for name in left)
-        raise HealthCheckError(_text.one_line("; ".join(found)))
+        raise (HealthCheckError if strict else PortDown)(_text.one_line("; ".join(found)))
     seen |= active
     return f"{len(active)} of {len(states)} ports are active" if states else None
 

@@ -1,62 +1,313 @@
-"""NCCL. The ranks are real interpreters, because CUDA does not survive a fork."""
+"""Faults on NCCL. These run on one real GPU, and on the stand-in."""
 
-import subprocess
-import sys
+import contextlib
+import threading
+import time
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
-JOB = """
-import os, sys, time
-import torch, torch.distributed as dist
-import inprocess
+from inprocess import Layout, abort
+from inprocess.exception import RestartError
+from tests.gpu.rig import BACKENDS, ON_STAND_IN, device, init, meet, needs_gpu, put, stand_in, up
+from tests.harness import die, throw, until
 
-fault, eager = sys.argv[1], sys.argv[2] == "eager"
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-torch.cuda.set_device(device)
+pytestmark = needs_gpu
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+FAULTS = pytest.mark.parametrize(("fault", "left"), [(throw, [0, 1, 2]), (die, [0, 2])])
 
-@inprocess.Wrapper(soft_timeout=20, health_check=inprocess.health_check.CudaHealthCheck())
-def train(call: inprocess.CallWrapper):
-    assert torch.cuda.memory_allocated() < 1 << 26, "the last attempt's tensor is still held"
-    dist.init_process_group("nccl", device_id=device if eager else None)
+
+@each_backend
+@FAULTS
+@pytest.mark.parametrize("eager", [False, True])
+def test_two_busy_groups(on_gpu, backend, fault, left, eager):
+    def train(me, call):
+        init(me, backend, eager)
+        up(me, call)
+        meet(me, other := dist.new_group())
+        me.strike(call, fault)
+        meet(me, other, dist.group.WORLD)
+
+    job = on_gpu(train)
+    assert job.completed(left)
+    assert job.last["cause"][1] == [1]
+
+
+@each_backend
+@pytest.mark.parametrize("eager", [False, True])
+def test_mesh_with_clean_up_in_finally(on_gpu, backend, eager):
+    def train(me, call):
+        init(me, backend, eager)
+        try:
+            mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+            up(me, call)
+            meet(me, *mesh.get_all_groups())
+            me.strike(call, throw)
+            meet(me, *mesh.get_all_groups(), dist.group.WORLD)
+        finally:
+            dist.destroy_process_group()
+
+    job = on_gpu(train, size=4)
+    assert job.completed([0, 1, 2, 3])
+    assert job.last["cause"] == ["exception", [1]]
+
+
+@FAULTS
+def test_mixed_back_ends_and_the_users_own_group(on_gpu, fault, left):
+    def train(me, call):
+        init(me, "cpu:gloo,cuda:nccl")
+        up(me, call)
+        others = [dist.new_group(backend=name) for name in BACKENDS]
+        others.append(call.stateless_groups(Layout(), backend="nccl").dp)
+        store = dist.PrefixStore("own", call.store)
+        own = dist.ProcessGroupNCCL(store, call.state.rank, call.state.active_world_size)
+        own.allreduce([put(me, 1)]).wait()
+        meet(me, *others)
+        me.strike(call, fault)
+        own.allreduce([put(me, 1)])
+        works = [dist.all_reduce(put(me, 1), group=group, async_op=True) for group in others]
+        dist.all_reduce(torch.ones(1))
+        for work in works:
+            work.wait()
+        torch.cuda.synchronize()
+
+    assert on_gpu(train).completed(left)
+
+
+def test_stateless_groups_are_of_the_class_that_torch_builds(on_gpu):
+    def train(me, call):
+        init(me)
+        groups = call.stateless_groups(Layout(), backend="nccl").dp, dist.group.WORLD
+        meet(me, *groups)
+        return [type(group._get_backend(device(me))).__name__ for group in groups]
+
+    for env in {}, {"TORCH_DIST_USE_NCCL2": 1}:
+        ours, torchs = on_gpu(train, size=1, env=env).returned[0]
+        assert ours == torchs
+
+
+def eager_init(me, backend, strike):
+    strike()
+    init(me, backend, eager=True)
+
+
+def lazy_init(me, backend, strike):
+    init(me, backend)
+    strike()
+
+
+def lazy_group(me, backend, strike):
+    init(me, backend)
+    meet(me)
     group = dist.new_group()
-    stateless = call.stateless_groups(inprocess.Layout()).dp
-    big = torch.zeros(1 << 26, device=device)
-    for step in range(5):
+    strike()
+    meet(me, group)
+
+
+def new_group(me, backend, strike):
+    init(me, backend, eager=True)
+    strike()
+    dist.new_group([0])
+
+
+def split_group(me, backend, strike):
+    init(me, backend, eager=True)
+    strike()
+    dist.split_group(split_ranks=[list(range(dist.get_world_size()))])
+
+
+def first_send(me, backend, strike):
+    init(me, backend)
+    meet(me)
+    strike()
+    rank, tensor = dist.get_rank(), put(me, dist.get_rank())
+    for peer in range(dist.get_world_size()) if rank == 1 else ():
+        peer == 1 or dist.send(tensor, peer)
+    rank == 1 or dist.recv(tensor, 1)
+    assert tensor.item() == 1
+
+
+CREATIONS = [eager_init, lazy_init, lazy_group, new_group, split_group, first_send]
+
+
+@each_backend
+@pytest.mark.parametrize("create", CREATIONS)
+def test_fault_while_groups_are_made(on_gpu, backend, create):
+    def train(me, call):
+        create(me, backend, lambda: me.strike(call, lambda: (time.sleep(0.2), throw())))
+        up(me, call)
+        return stand_in().standin_joining() if ON_STAND_IN else 0
+
+    job = on_gpu(train)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["exception", [1]]
+    assert set(job.returned.values()) == {0}, "a rank entered NCCL before all had come"
+
+
+@each_backend
+@pytest.mark.parametrize("how", ["barrier", "destroy"])
+def test_clean_up_that_blocks_does_not_hide_the_fault(on_gpu, backend, how):
+    def train(me, call):
+        init(me, backend)
+        up(me, call)
+        meet(me, other := dist.new_group())
+        clean_up = {"barrier": lambda: meet(me, other), "destroy": dist.destroy_process_group}
+        try:
+            if (me.rank, call.iteration) == (1, 0):
+                dist.all_reduce(put(me, 1), group=other, async_op=True)
+            me.strike(call, throw)
+            meet(me)
+        finally:
+            clean_up[how]()
+
+    job = on_gpu(train)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["exception", [1]]
+    assert job.output(1).count("RuntimeError: injected") == 1
+
+
+def capture(me, group=None):
+    tensor, graph = put(me, 1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor, group=group)
+    me.kept += [tensor, graph]
+    return graph
+
+
+@each_backend
+def test_graph_that_outlives_its_groups_refuses_to_replay(on_gpu, backend):
+    def train(me, call):
+        init(me, backend)
+        up(me, call)
+        if call.iteration:
+            with pytest.raises(RestartError, match="Capture it again"):
+                me.kept[1].replay()
+            me.kept[2].replay()
+        graph = capture(me)
+        with torch.cuda.graph(plain := torch.cuda.CUDAGraph()):
+            me.kept[0].add_(1)
+        me.kept.append(plain)
+        me.strike(call, throw)
+        graph.replay()
+        torch.cuda.synchronize()
+
+    assert on_gpu(train).completed([0, 1, 2])
+
+
+def test_graph_of_sends_alone_is_freed_too(on_gpu):
+    def train(me, call):
+        init(me, eager=True)
+        up(me, call)
+        tensor, graph = put(me, 1), torch.cuda.CUDAGraph()
+
+        def exchange():
+            dist.send(tensor, 0) if me.rank else dist.recv(tensor, 1)
+
+        exchange()
+        with torch.cuda.graph(graph):
+            exchange()
+        me.kept.append(graph)
+        me.strike(call, throw)
+        graph.replay()
+        torch.cuda.synchronize()
+
+    assert on_gpu(train, size=2).completed([0, 1])
+
+
+def test_fault_in_the_middle_of_a_capture(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+        tensor, graph = put(me, 1), torch.cuda.CUDAGraph()
+        torch.cuda.set_stream(torch.cuda.Stream())
+        graph.capture_begin()
+        dist.all_reduce(tensor)
+        me.strike(call, throw)
+        call.iteration or time.sleep(600)
+        graph.capture_end()
+
+    assert on_gpu(train, size=2).completed([0, 1])
+
+
+@each_backend
+def test_rank_that_waits_on_a_side_stream_is_not_blamed(on_gpu, backend):
+    def train(me, call):
+        init(me, backend)
+        up(me, call)
+        call.timeouts.rank_heartbeat_timeout = None if call.iteration else 2
         call.ping()
-        victim = call.state.initial_rank == call.state.initial_world_size - 1
-        if victim and (call.iteration, step) == (0, 3):
-            time.sleep(1)
-            if fault == "kill":
-                os.kill(os.getpid(), 9)
-            time.sleep(3600 * (fault == "hang"))
-            raise RuntimeError("injected")
-        big.fill_(step + call.iteration)
-        dist.all_reduce(big, group=[None, group, stateless][(step + int(sys.argv[3])) % 3])
-        with call.atomic():
-            if big[-1].item() != (step + call.iteration) * dist.get_world_size():
-                print("GARBAGE", flush=True)
-    return call.iteration
+        me.strike(call, lambda: time.sleep(600))
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            dist.all_reduce(tensor := put(me, 1))
+            tensor.item()
+        stream.synchronize()
 
-assert train() == 1
-print("SURVIVED", flush=True)
-"""
+    job = on_gpu(train)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["hang", [1]]
 
 
-@pytest.fixture(scope="module")
-def gpus():
-    code = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+@pytest.mark.parametrize("queued", ["before", "inside"])
+@pytest.mark.parametrize("thread", ["main", "other"])
+def test_atomic_block_accepts_no_garbage(on_gpu, queued, thread):
+    """The handler keeps the interrupt off, as would a thread of the user's: only the block can
+    refuse.
+    """
+
+    def step(me, call):
+        torch.cuda.set_device(device(me))
+        tensor = put(me, 1)
+        me.strike(call, throw)
+        with contextlib.suppress(*[BaseException] * (thread == "other")):
+            queued == "inside" or dist.all_reduce(tensor)
+            with call.atomic():
+                queued == "before" or dist.all_reduce(tensor)
+            me.log("accepted", value=tensor.item())
+
+    def train(me, call):
+        init(me)
+        up(me, call)
+        if thread == "other" and me.rank != 1:
+            (worker := threading.Thread(target=step, args=(me, call))).start()
+        try:
+            raise KeyError
+        except KeyError:
+            until(lambda: not worker.is_alive()) if "worker" in locals() else step(me, call)
+
+    job = on_gpu(train)
+    assert job.completed([0, 1, 2])
+    assert [event["value"] for event in job.events("accepted")] == [3] * 3
 
 
-@pytest.mark.parametrize(("connect", "blocked_in"), [("lazy", "0"), ("eager", "1"), ("lazy", "2")])
-@pytest.mark.parametrize(
-    ("ranks", "fault"), [(1, "raise"), (1, "hang"), (2, "raise"), (2, "hang"), (2, "kill")]
-)
-def test_restart(tmp_path, gpus, ranks, fault, connect, blocked_in):
-    if gpus < ranks:
-        pytest.skip(f"needs hardware: {ranks} CUDA GPU(s), and there are {gpus}")
-    (script := tmp_path / "job.py").write_text(JOB)
-    command = [sys.executable, "-m", "inprocess", "run", f"--nproc={ranks}", script, fault, connect]
-    done = subprocess.run([*command, blocked_in], capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["SURVIVED"] * (ranks - (fault == "kill"))
+def test_users_hook_that_aborts_the_groups_in_turn_does_not_deadlock(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        meet(me, other := dist.new_group())
+        me.strike(call, throw)
+        meet(me, other, dist.group.WORLD)
+
+    hooks = [lambda _: dist.distributed_c10d._abort_process_group(), abort.AbortTorchDistributed()]
+    job = on_gpu(train, abort=hooks)
+    assert job.completed([0, 1, 2])
+    assert "hook failed" not in job.output()
+
+
+@each_backend
+def test_rank_with_a_broken_context_leaves(on_gpu, backend):
+    def train(me, call):
+        def illegal_access():
+            stand_in().standin_break_context() if ON_STAND_IN else put(me, 1)[put(me, 7)]
+
+        init(me, backend)
+        up(me, call)
+        me.strike(call, illegal_access)
+        meet(me)
+
+    job = on_gpu(train)
+    assert job.completed([0, 2])
+    assert "HealthCheckError: the CUDA context is broken" in job.raised[1]
+    assert job.last["cause"] == ["exception", [1]]

@@ -1,0 +1,200 @@
+"""Makes the creation of NCCL communicators something that an abort can end.
+
+A blocking `ncclCommInitRank` or `ncclCommSplit` waits for every peer, with no timeout and no handle
+to abort. Torch calls them deep in C++: in an eager init, in `new_group`, and in the first
+collective or send of a lazy group. So its calls are redirected here. The ranks first meet on the
+attempt's store, and the call itself then runs on a thread that is abandoned if a peer fails after
+all.
+
+Non-blocking communicators were rejected: they change how every later call is made, and torch keeps
+its abort waiting for as long as one is being created.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import itertools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_void_p
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from inprocess._backends.repeated import Repeated
+from inprocess._os import linking
+from inprocess._os.threads import poll
+from inprocess._torch import cuda
+from inprocess._torch.stores import FOR_EVER, AttemptStore
+
+_REMOTE_ERROR, _IN_PROGRESS = 6, 7
+_ID_SIZE = 128
+
+
+class _Id(ctypes.Structure):
+    """`ncclUniqueId`."""
+
+    _fields_ = (("bytes", ctypes.c_ubyte * _ID_SIZE),)
+
+
+class _Config(ctypes.Structure):
+    """The start of `ncclConfig_t`, which is the same in every version."""
+
+    _fields_ = (("size", ctypes.c_size_t), ("magic_and_version", c_int * 2), ("blocking", c_int))
+
+
+_Out, _ConfigPointer = POINTER(c_void_p), POINTER(_Config)
+_SIGNATURES: dict[str, Any] = {
+    "ncclCommInitRankConfig": CFUNCTYPE(c_int, _Out, c_int, _Id, c_int, _ConfigPointer),
+    "ncclCommInitRankScalable": CFUNCTYPE(c_int, _Out, *[c_int] * 3, c_void_p, _ConfigPointer),
+    "ncclCommSplit": CFUNCTYPE(c_int, c_void_p, c_int, c_int, _Out, _ConfigPointer),
+    "ncclCommAbort": CFUNCTYPE(c_int, c_void_p),
+}
+
+Create = Callable[[Any, Any], int]
+"""Calls NCCL, given where to put the communicator, and its configuration."""
+
+
+class Connector:
+    """Stands between torch and the functions of NCCL's that create communicators."""
+
+    def __init__(self, store: Callable[[], AttemptStore | None]) -> None:
+        self.has_outside_peers = False
+        """Some group may reach beyond the job, to processes that will not come to its store."""
+        self._store = store
+        self._real = {name: kind((name, cuda.library())) for name, kind in _SIGNATURES.items()}
+        hooks = self._init, self._init_scalable, self._split, self._abort
+        self._hooks = {n: kind(h) for (n, kind), h in zip(_SIGNATURES.items(), hooks, strict=True)}
+        self._names: dict[int | None, Iterator[str]] = {}
+        """For each communicator, what its ranks call its next splits."""
+        self._aborts: dict[int | None, Repeated] = {}
+        self._orphans: list[int] = []
+        self._deferring: contextlib.ExitStack | None = None
+        self._lock = threading.Lock()
+        self._interrupt: BaseException | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in self._hooks.keys() - {"ncclCommAbort"}:
+                stack.enter_context(self._redirected(name))
+            yield
+
+    def defer_aborts(self) -> None:
+        """Until the attempt ends, has `ncclCommAbort` run once, on a thread, and return at once.
+
+        `nccl2` calls it under a lock that a group shares with its splits, so the first abort would
+        wait for the kernels of the second. And it aborts the parent of a failed split, as we do.
+        """
+        with self._lock:
+            if not self._deferring:
+                self._deferring = contextlib.ExitStack()
+                self._deferring.enter_context(self._redirected("ncclCommAbort"))
+
+    def abort_orphans(self) -> None:
+        """Aborts what `nccl2` dropped with a failed split. All aborts must have been deferred."""
+        while self._orphans:
+            self._abort(self._orphans.pop())
+
+    def unfinished_aborts(self) -> list[Repeated]:
+        return [task for task in list(self._aborts.values()) if task.succeeded_at == -math.inf]
+
+    def release(self) -> None:
+        """Ends an attempt. Raises the exit that a signal handler asked for inside a hook."""
+        if self._deferring:
+            self._deferring.close()
+        self._names, self._aborts, self._orphans = {}, {}, []
+        self._deferring, self.has_outside_peers = None, False
+        interrupt, self._interrupt = self._interrupt, None
+        if interrupt:
+            raise interrupt
+
+    def _redirected(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return linking.redirected(cuda.library(), name, self._hooks[name])
+
+    def _init(self, out: Any, size: int, unique: _Id, rank: int, config: Any) -> int:
+        real, kept = self._real["ncclCommInitRankConfig"], _Id.from_buffer_copy(unique)
+        name = hashlib.sha256(kept).hexdigest()
+        return self._connect(name, size, out, config, lambda o, c: real(o, size, kept, rank, c))
+
+    def _init_scalable(
+        self, out: Any, size: int, rank: int, count: int, ids: int, config: Any
+    ) -> int:
+        real, kept = self._real["ncclCommInitRankScalable"], ctypes.string_at(ids, count * _ID_SIZE)
+        name = hashlib.sha256(kept).hexdigest()
+        return self._connect(
+            name, size, out, config, lambda o, c: real(o, size, rank, count, kept, c)
+        )
+
+    def _split(self, parent: int, color: int, key: int, out: Any, config: Any) -> int:
+        real, size = self._real["ncclCommSplit"], c_int()
+        cuda.library().ncclCommCount(c_void_p(parent), byref(size))
+        name = next(self._names.get(parent, iter([""])))
+        code = self._connect(
+            name, size.value, out, config, lambda o, c: real(parent, color, key, o, c), color
+        )
+        if code not in (0, _IN_PROGRESS) and (store := self._store()):
+            self.defer_aborts()
+            self._orphans += [parent] if store.broken else []
+        return code
+
+    def _abort(self, communicator: int) -> int:
+        def abort() -> None:
+            if (code := self._real["ncclCommAbort"](communicator)) not in (0, _IN_PROGRESS):
+                raise dist.DistBackendError(f"ncclCommAbort returned {code}")
+
+        self._aborts.setdefault(communicator, Repeated(abort, once=True)).repeat()
+        return 0
+
+    def _connect(
+        self, name: str, size: int, out: Any, config: Any, create: Create, color: int = 0
+    ) -> int:
+        """Returns NCCL's result. No exception may leave this, since its caller is C++."""
+        try:
+            if not (store := self._store()):
+                return create(out, config)
+            if name:
+                self._meet(store.view(f"nccl/{name}"), size)
+            blocks = os.environ.get("NCCL_COMM_BLOCKING") != "0" and config and config[0].blocking
+            code = self._create(store, out, config, create) if blocks else create(out, config)
+            self._aborts.pop(out[0], None)  # NCCL may have used the address again.
+            if name and not code:
+                self._names[out[0]] = (f"{name}/{color}/{n}" for n in itertools.count())
+            return code
+        except Exception:
+            return _REMOTE_ERROR
+        except BaseException as interrupt:
+            self._interrupt = interrupt
+            return _REMOTE_ERROR
+
+    def _meet(self, store: dist.Store, size: int) -> None:
+        if store.add("count", 1) == size:
+            store.set("open", "")
+        elif not self.has_outside_peers:
+            store.wait(["open"], timedelta(seconds=FOR_EVER))  # The watchdog bounds this.
+
+    def _create(self, store: AttemptStore, out: Any, config: Any, create: Create) -> int:
+        """Gives the thread copies, since torch frees its own as soon as it is told of a failure."""
+        made, device, codes = c_void_p(), c_int(), list[int]()
+        copy = ctypes.create_string_buffer(ctypes.string_at(config, config[0].size))
+        cuda.library().cudaGetDevice(byref(device))
+        first_to_end = threading.Lock()
+
+        def run() -> None:
+            cuda.library().cudaSetDevice(device)
+            codes.append(create(byref(made), ctypes.cast(copy, _ConfigPointer)))
+            if not first_to_end.acquire(blocking=False) and not codes[0]:
+                self._real["ncclCommAbort"](made)
+
+        threading.Thread(target=run, name="inprocess-nccl-init", daemon=True).start()
+        try:
+            poll(lambda: first_to_end.locked() or store.broken, math.inf, 0.002)
+        finally:
+            abandoned = first_to_end.acquire(blocking=False)
+        if abandoned:
+            return _REMOTE_ERROR
+        out[0] = made.value
+        return codes[0]

@@ -1,0 +1,137 @@
+"""Tells whether an exception that is being cleaned up after is sure to leave the function.
+
+It reads the source of each frame on the exception's way out, and runs none of the user's code.
+Whatever it cannot tell counts as a place where the exception may yet be handled.
+"""
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import linecache
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from inprocess._os import introspection
+
+_NEVER_SUPPRESS = "torch", "inprocess", "io", "_io", "_thread"
+"""Packages whose context managers let every exception through."""
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+Names = Mapping[str, object]
+
+
+def will_escape(error: BaseException, stack: list[FrameType]) -> bool:
+    """`stack` is the function's, innermost first, and one of its frames is handling `error`."""
+    at = error.__traceback__
+    if not isinstance(error, Exception) or isinstance(error, StopIteration):
+        return False
+    if at is None or at.tb_frame not in stack:
+        return False
+    callers = stack[stack.index(at.tb_frame) + 1 :]
+    kind: type | None = type(error)
+    for frame, line in [(at.tb_frame, at.tb_lineno), *((f, f.f_lineno) for f in callers)]:
+        code = frame.f_code
+        if code.co_flags & _ASYNC or code.co_name == "__del__":
+            return False
+        if code.co_exceptiontable and code.co_filename != contextlib.__file__:
+            names = ChainMap(introspection.variables(frame), frame.f_globals, vars(builtins))
+            passes, kind = _passes(code, line, kind, names)
+            if not passes:
+                return False
+    return True
+
+
+def _passes(code: CodeType, line: int, kind: type | None, names: Names) -> tuple[bool, type | None]:
+    """Whether an exception at `line` leaves `code`, and its class then, if that is known."""
+    if not (scope := _source_of(code)):
+        return False, None
+    around = (node for node in _walk([scope]) if isinstance(node, ast.Try | ast.TryStar | ast.With))
+    for node in sorted((n for n in around if _spans([n], line)), key=lambda n: -n.lineno):
+        if isinstance(node, ast.With):
+            if not all(_lets_through(item.context_expr, names) for item in node.items):
+                return False, None
+            continue
+        handlers = node.handlers if _spans(node.body, line) else []
+        handlers = [handler for handler in handlers if _may_catch(handler, kind, names)]
+        cleanup = [*node.finalbody, *handlers]
+        if _jumps(cleanup) or not all(isinstance(h.body[-1], ast.Raise) for h in handlers):
+            return False, None
+        if any(isinstance(inner, ast.Raise) and inner.exc for inner in _walk(cleanup)):
+            kind = None
+    return True, kind
+
+
+def _may_catch(handler: ast.ExceptHandler, kind: type | None, names: Names) -> bool:
+    if handler.type is None or kind is None:
+        return True
+    listed = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    caught = (_look_up(expression, names) for expression in listed)
+    return any(not isinstance(base, type) or issubclass(kind, base) for base in caught)
+
+
+def _lets_through(expression: ast.expr, names: Names) -> bool:
+    """Whether the context manager that `expression` gives can suppress no exception."""
+    called = isinstance(expression, ast.Call)
+    thing: Any = _look_up(
+        expression.func if isinstance(expression, ast.Call) else expression, names
+    )
+    owner = (
+        thing if called and (inspect.isclass(thing) or inspect.isroutine(thing)) else type(thing)
+    )
+    if str(getattr(owner, "__module__", "")).partition(".")[0] in _NEVER_SUPPRESS:
+        return True
+    if inspect.isfunction(owner):  # As `contextlib.contextmanager` makes them.
+        inner = inspect.unwrap(owner)
+        if not inspect.isgeneratorfunction(inner) or not (scope := _source_of(inner.__code__)):
+            return False
+        lines = (node.lineno for node in _walk([scope]) if isinstance(node, ast.Yield))
+        theirs = ChainMap(inner.__globals__, vars(builtins))
+        return all(_passes(inner.__code__, line, None, theirs)[0] for line in lines)
+    code = getattr(inspect.getattr_static(owner, "__exit__", None), "__code__", None)
+    if not code or not (scope := _source_of(code)):
+        return False
+    results = (node.value for node in _walk([scope]) if isinstance(node, ast.Return) and node.value)
+    return all(isinstance(result, ast.Constant) and not result.value for result in results)
+
+
+def _look_up(expression: ast.expr, names: Names) -> object:
+    """The value of a dotted name, or `None`."""
+    if isinstance(expression, ast.Attribute):
+        return inspect.getattr_static(_look_up(expression.value, names), expression.attr, None)
+    return names.get(expression.id) if isinstance(expression, ast.Name) else None
+
+
+def _jumps(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in _walk(nodes))
+
+
+def _spans(body: list[Any], line: int) -> bool:
+    return bool(body[0].lineno <= line <= body[-1].end_lineno)
+
+
+def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all below them, but for nested functions."""
+    for node in nodes:
+        yield node
+        yield from _walk(n for n in ast.iter_child_nodes(node) if not isinstance(n, _FUNCTIONS))
+
+
+@functools.lru_cache(maxsize=256)
+def _source_of(code: CodeType) -> ast.AST | None:
+    try:
+        module = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except (SyntaxError, ValueError):
+        return None
+    if code.co_name == "<module>":
+        return module if module.body else None
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            if first == code.co_firstlineno:
+                return node
+    return None

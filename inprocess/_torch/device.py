@@ -1,0 +1,70 @@
+"""Whether the GPU is busy or broken, asked in a way that cannot block the one who asks."""
+
+import ctypes
+import threading
+import time
+
+import torch
+
+from inprocess._interfaces.participant import Participant
+from inprocess._os.threads import poll
+from inprocess._torch import cuda
+from inprocess.exception import HealthCheckError
+
+_LONGEST_WORK = 30.0
+_OF_A_CAPTURE = range(900, 909)  # CUDA's errors for a call that met a stream capture.
+
+
+class Device(Participant):
+    """Waits for the device on a thread. That covers every stream, and meets any sticky error."""
+
+    def __init__(self) -> None:
+        self.error: str | None = None
+        """Why the context is broken, which it stays for the life of the process."""
+        self._waiter, self._since = threading.Thread(), 0.0
+        self._lock = threading.Lock()
+        self._captures = 0
+
+    def is_busy(self, patience: float) -> bool:
+        """Whether its work lasts for longer than `patience`, as that of a collective that waits."""
+        if not torch.version.cuda or not (used := cuda.devices()):
+            return False
+        with self._lock:
+            if self._captures:
+                return False
+            if not self._waiter.is_alive():
+                self._waiter = threading.Thread(
+                    target=self._wait, args=[used], name="inprocess-device", daemon=True
+                )
+                self._waiter.start()
+                self._since = time.monotonic()
+        return not poll(self._has_answered, self._since + patience - time.monotonic(), 0.002)
+
+    def note_capture(self, change: int) -> None:
+        """Counts graph captures as they begin and end. Waiting for the device would ruin one."""
+        with self._lock:
+            self._captures += change
+        poll(self._has_answered, _LONGEST_WORK)
+
+    def finish(self) -> None:
+        cuda.synchronize()
+
+    def release(self, aborted: bool) -> None:
+        """Has this rank leave if its context is broken. The aborts must be complete by now."""
+        if not aborted:
+            return
+        if not poll(self._has_answered, _LONGEST_WORK) or self.is_busy(_LONGEST_WORK):
+            raise HealthCheckError(f"the GPU was still busy {_LONGEST_WORK:g} s after the abort")
+        if self.error:
+            raise HealthCheckError(f"the CUDA context is broken: {self.error}")
+
+    def _has_answered(self) -> bool:
+        return not self._waiter.is_alive()
+
+    def _wait(self, devices: list[int]) -> None:
+        runtime = cuda.library()
+        runtime.cudaGetErrorString.restype = ctypes.c_char_p
+        for index in devices:
+            code = runtime.cudaSetDevice(index) or runtime.cudaDeviceSynchronize()
+            if code and code not in _OF_A_CAPTURE:
+                self.error = f"{runtime.cudaGetErrorString(code).decode()} (cuda:{index})"

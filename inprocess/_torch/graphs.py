@@ -1,0 +1,115 @@
+"""CUDA graphs that captured a collective: NCCL frees no communicator until they are destroyed."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import attrs
+import torch
+
+from inprocess._torch.patches import Patches
+from inprocess.exception import RestartError
+
+
+@attrs.define
+class _Capture:
+    """What is known of one graph."""
+
+    operations: int
+    """How many collectives had been issued when the capture began."""
+    has_collective: bool = False
+    replays: int = 0
+
+
+class Graphs:
+    """Notes the graphs that an attempt captures, whoever holds them.
+
+    `operations` counts the collectives issued so far, and `note_capture` is told of each capture.
+    """
+
+    def __init__(
+        self, patches: Patches, operations: Callable[[], int], note_capture: Callable[[int], None]
+    ) -> None:
+        self._operations, self._note_capture = operations, note_capture
+        self._graphs: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
+        self._capturing: dict[Any, Any] = {}
+        """The stream of each open capture. Only its graph can end that, so this keeps it alive."""
+        self._lock, self._freed_any = threading.Lock(), False
+        patches.add(torch.cuda.CUDAGraph, "capture_begin", self._begin)
+        patches.add(torch.cuda.CUDAGraph, "capture_end", self._end)
+        patches.add(torch.cuda.CUDAGraph, "replay", self._replay)
+
+    def __bool__(self) -> bool:
+        return bool(self._graphs)
+
+    def free(self, everything: bool) -> None:
+        """Frees those that captured a collective, or all, but for any that is in use right now."""
+        with self._lock:
+            for graph in filter(None, [ref() for ref in self._graphs.keyrefs()]):
+                capture = self._graphs[graph]
+                if graph not in self._capturing and (everything or capture.has_collective):
+                    graph.replay = _refuse_replay  # A replay registers before it looks at this.
+                    if not capture.replays:
+                        del self._graphs[graph]
+                        self._freed_any = True
+                        graph.reset()
+
+    def end_captures(self) -> None:
+        """Ends any capture that the interrupt left open. For the function's thread."""
+        for graph, stream in list(self._capturing.items()):
+            with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
+                graph.capture_end()
+
+    def forget(self) -> None:
+        """Leaves the rest to their holders, and has the compiler capture what was freed anew."""
+        self._graphs.clear()
+        self._capturing.clear()
+        freed, self._freed_any = self._freed_any, False
+        if freed and "torch._inductor.cudagraph_trees" in sys.modules:
+            sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
+            torch.compiler.reset()
+
+    def _begin(self, wrapped: Any, graph: Any, args: Any, kwargs: Any) -> None:
+        vars(graph).pop("replay", None)
+        self._capturing[graph] = torch.cuda.current_stream()
+        self._graphs[graph] = _Capture(self._operations())
+        self._note_capture(+1)
+        try:
+            wrapped(*args, **kwargs)
+        except RuntimeError:
+            self._ended(graph)
+            raise
+
+    def _end(self, wrapped: Any, graph: Any, args: Any, kwargs: Any) -> None:
+        try:
+            wrapped(*args, **kwargs)
+        finally:
+            self._ended(graph)
+
+    def _ended(self, graph: Any) -> None:
+        if graph in self._capturing:
+            self._graphs[graph].has_collective = (
+                self._operations() != self._graphs[graph].operations
+            )
+            del self._capturing[graph]
+            self._note_capture(-1)
+
+    def _replay(self, wrapped: Any, graph: Any, args: Any, kwargs: Any) -> None:
+        capture = self._graphs.get(graph) or _Capture(0)
+        capture.replays += 1
+        try:
+            if vars(graph).get("replay") is _refuse_replay:
+                _refuse_replay()
+            wrapped(*args, **kwargs)
+        finally:
+            capture.replays -= 1
+
+
+def _refuse_replay() -> NoReturn:
+    raise RestartError(
+        "This CUDA graph was freed with the process groups that it captured. Capture it again, "
+        "inside the wrapped function."
+    )

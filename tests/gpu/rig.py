@@ -1,0 +1,67 @@
+"""Ranks that use CUDA and NCCL: on one real GPU, or on the stand-in in tests/nccl."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+ON_STAND_IN = "STANDIN_TORCH" in os.environ
+HAS_NCCL2 = hasattr(torch._C._distributed_c10d, "ProcessGroupNCCL2")
+DEFAULT_IS_NCCL2 = torch.__version__ >= "2.15"
+
+needs_gpu = pytest.mark.skipif(  # This count is NVML's, and leaves CUDA alone for the forked ranks.
+    not ON_STAND_IN and not torch.cuda.device_count(), reason="needs hardware: a CUDA GPU"
+)
+BACKENDS = ["nccl", "nccl-legacy" if DEFAULT_IS_NCCL2 else "nccl2"][: 1 + HAS_NCCL2]
+
+
+def environment(folder, rank):
+    """NCCL takes two ranks on one GPU only if it thinks that they are on two hosts."""
+    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "NCCL_MAX_CTAS": 2}
+    return {"NCCL_HOSTID": f"r{rank}", "STANDIN_DIR": folder, **sockets}
+
+
+def stand_in():
+    return ctypes.CDLL("libcudart.so.13")
+
+
+def device(me):
+    """On the stand-in no rank has GPU 0, so that a stray context there shows."""
+    return torch.device("cuda", me.rank + 1 if ON_STAND_IN else 0)
+
+
+def put(me, *values):
+    """By a copy, which the stand-in carries out."""
+    return torch.tensor(values).to(device(me))
+
+
+def init(me, backend="nccl", eager=False):
+    torch.cuda.set_device(device(me))
+    dist.init_process_group(backend, device_id=device(me) if eager else None)
+
+
+def up(me, call, group=None):
+    """Logs who is in the default group, as a collective on the device tells."""
+    members = [0] * call.state.active_world_size
+    members[call.state.rank] = me.rank + 1000 * call.iteration
+    dist.all_reduce(tensor := put(me, *members), group=group)
+    restart = call.last_restart
+    me.log(
+        "up",
+        iteration=call.iteration,
+        members=[member - 1000 * call.iteration for member in tensor.tolist()],
+        cause=restart and [restart.cause, list(restart.culprits)],
+        description=restart and restart.description,
+    )
+
+
+def meet(me, *groups):
+    """Posts a collective on each group, and blocks as training does: in a copy to the host."""
+    groups = groups or [dist.group.WORLD]
+    tensors = [put(me, 1) for _ in groups]
+    pairs = zip(tensors, groups, strict=True)
+    for work in [dist.all_reduce(tensor, group=group, async_op=True) for tensor, group in pairs]:
+        work.wait()
+    assert [tensor.item() for tensor in tensors] == [group.size() for group in groups]
