@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import attrs
 
@@ -124,7 +124,7 @@ class CallWrapper:
         *,
         layout: Layout | None = None,
         snapshot: bool = False,
-        every: int = 1,
+        every: int | Literal["auto"] = 1,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
         **objects: Any,
@@ -134,8 +134,8 @@ class CallWrapper:
         Every active rank must call it, once in each attempt. An object is anything with
         `state_dict` and `load_state_dict`, or a random generator. `layout` says which ranks are
         replicas, if the rank policy does not. `snapshot` copies the state at each commit. Shards
-        are copied to another rank every `every` steps, and a checkpoint goes to `checkpoint_dir`
-        every `checkpoint_every`.
+        are copied to another rank every `every` steps or, with "auto", as often as takes 2% of the
+        time. A checkpoint goes to `checkpoint_dir` every `checkpoint_every` steps.
         """
         services = self._services
         options = Options(

@@ -45,7 +45,7 @@ class MemoryKeeper(Participant):
     ) -> None:
         self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
         self._recorder: Recorder | None = None
-        self._receivers: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []
         self._window = UpdateWindow()
         cache.always_active = not replacement
 
@@ -68,14 +68,14 @@ class MemoryKeeper(Participant):
             raise RestartError(
                 "remember() was called twice in one attempt. Pass all objects at once."
             )
-        placement = self._placement(store, lambda: gate.begun)
+        placement = self._placement(store, gate)
         if placement.restarts or options.checkpoint_dir:
             placement.check(options.layout)
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
         given = Objects(objects, placement.state.rank)
         self._recorder = Recorder(call, placement, self._cache, self._window, given, options)
-        self._recorder.start(self._receivers)
+        self._recorder.start(self._threads)
         return Memory(self._recorder)
 
     @property
@@ -84,7 +84,7 @@ class MemoryKeeper(Participant):
 
     def offer(self, store: JobStore, await_key: Callable[[dist.Store, str], bool]) -> None:
         """On a spare: serves what it holds to the active ranks, if they call for it."""
-        spares.offer(self._placement(store, lambda: False), self._cache, await_key)
+        spares.offer(self._placement(store, Gate()), self._cache, await_key)
 
     def flush(self) -> bool:
         """Backs the last commit up, for a planned restart. Returns false in mid-update."""
@@ -106,13 +106,13 @@ class MemoryKeeper(Participant):
         self._window.await_closing(patient)
 
     def release(self, aborted: bool) -> None:
-        """Ends the threads that receive copies, which takes breaking all of Gloo's waits."""
+        """Ends the threads that make and receive copies, which takes breaking Gloo's waits."""
 
         def have_ended() -> bool:
-            self._receivers = [thread for thread in self._receivers if thread.is_alive()]
-            if self._receivers and self._break_waits:
+            self._threads[:] = [thread for thread in self._threads if thread.is_alive()]
+            if self._threads and self._break_waits:
                 self._break_waits()
-            return not self._receivers
+            return not self._threads
 
         ended = poll(have_ended, _LONGEST_RELEASE, 0.001)
         self._cache.unwatch()
@@ -120,16 +120,17 @@ class MemoryKeeper(Participant):
         if recorder:
             recorder.close()
         if not ended:
-            name = self._receivers.pop().name
+            name = self._threads.pop().name
             raise TimeoutError(f"The thread {name} did not end in {_LONGEST_RELEASE:g} s.")
 
-    def _placement(self, store: JobStore, aborted: Callable[[], bool]) -> Placement:
+    def _placement(self, store: JobStore, gate: Gate) -> Placement:
         return Placement(
             state=self._state,
             host=self._host,
             store=functools.partial(store.view, "memory"),
             adopt=self._adopt,
-            aborted=aborted,
+            aborted=lambda: gate.begun,
+            stopping=lambda: gate.stopping and threading.get_ident() not in gate.atomics,
             restarts=self._break_waits is not None,
         )
 

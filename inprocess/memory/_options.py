@@ -1,6 +1,7 @@
 """The keywords of `remember` that name no object."""
 
 import os
+from typing import Literal
 
 import attrs
 
@@ -10,13 +11,18 @@ from inprocess.rank_assignment._layout import Layout
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """Those keywords, checked."""
+    """The settings of one call of `remember`, checked."""
 
     layout: Layout = attrs.field(validator=attrs.validators.instance_of(Layout))
     snapshot: bool = attrs.field(validator=attrs.validators.instance_of(bool))
-    every: int = attrs.field(validator=at_least(1))
+    every: int | Literal["auto"] = attrs.field()
     checkpoint_dir: str | os.PathLike[str] | None = attrs.field()
     checkpoint_every: int = attrs.field(validator=at_least(1))
+
+    @every.validator
+    def _check_every(self, field: "attrs.Attribute[object]", value: object) -> None:
+        if value != "auto":
+            at_least(1)(self, field, value)
 
     @checkpoint_dir.validator
     def _check_directory(self, field: object, value: object) -> None:

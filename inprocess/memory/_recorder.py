@@ -10,6 +10,7 @@ complete everywhere, which frees the one before that.
 
 import logging
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,9 +19,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from msgspec.structs import replace
 
+from inprocess._torch import streams
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.copier import Copier
 from inprocess.memory._capture.objects import Objects, encode
 from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
 from inprocess.memory._capture.snapshot import Snapshot
@@ -29,6 +32,7 @@ from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._options import Options
 from inprocess.memory._replication.placement import Placement
 from inprocess.memory._replication.replicator import Replicator
+from inprocess.memory._replication.schedule import Schedule
 from inprocess.memory._restore import choice, spares
 from inprocess.memory._restore.restore import Restore
 
@@ -45,7 +49,6 @@ class Call(Protocol):
 
     def ping(self, step: int) -> None: ...
     def safe_point(self) -> None: ...
-    def atomic(self) -> AbstractContextManager[None]: ...
     def disable_hang_protection(self) -> AbstractContextManager[None]: ...
 
 
@@ -69,6 +72,9 @@ class Recorder:
         self.step, self._parts, self._hosts = restore.run(self._saver)
         self._always_copies = options.snapshot or not objects.optimizers
         self._replicator: Replicator | None = None
+        self._schedule, self._copied_at = Schedule(options.every), time.monotonic()
+        self._streams: set[Any] = set()
+        """The GPU's streams that an update was queued on."""
         self._hooks: list[RemovableHandle] = []
         self._pre_update: PreUpdate | None = None
         self._unreplicated: set[Share] = set()
@@ -89,9 +95,10 @@ class Recorder:
     def start(self, threads: list[threading.Thread]) -> None:
         """Makes this attempt's first copies, and only then drops the last attempt's.
 
-        `threads` gets those that receive other ranks' copies.
+        `threads` gets those that make copies and receive other ranks'.
         """
         placement, cache = self._placement, self._cache
+        self._copier = Copier(cache, threads)
         if placement.restarts and placement.size > 1:
             self._replicator = Replicator(self._peers, self._hosts, cache, threads)
         self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
@@ -116,11 +123,11 @@ class Recorder:
 
     def _commit(self) -> None:
         step = self.step + 1
-        due = self._is_copying() and (step % self._options.every == 0 or not self._unreplicated)
+        due = self._is_copying() and (self._schedule.is_due(step) or not self._unreplicated)
         if not self._pre_update:
             self._begin_update()  # A gradient scaler may have skipped it.
         if due:
-            self._meet()
+            self._await_last_copy(step)
         self._snapshot, self._pre_update = self._capture(step), None
         self.step, self._updates = step, 0
         self._record(due)
@@ -141,12 +148,12 @@ class Recorder:
         """
         if not self._replicator:
             return
-        self._replicator.settle()
+        self._settle()
         if self._is_guarding():
             self._record(due=True)
         elif self._sent != self.step and self._alike and self._snapshot.is_intact():
-            self._send(self._copy())
-        self._replicator.settle()
+            self._copy(send=True)
+        self._settle()
 
     def finish(self) -> None:
         self._window.updating = False
@@ -183,6 +190,8 @@ class Recorder:
 
     def _begin_update(self) -> None:
         self._updates += 1
+        self._copier.await_made()
+        self._streams |= streams.current()
         if self._is_guarding() and self._updates > len(self._objects.optimizers):
             self._warn("an optimizer stepped twice with no commit() between")
         if self._is_guarding() and not self._pre_update:
@@ -212,8 +221,9 @@ class Recorder:
 
     def _check(self) -> None:
         """Waits for the device, since an update must not queue behind a collective that fails."""
-        with self._call.atomic():
-            pass
+        streams.wait(self._streams)
+        if self._placement.stopping():
+            raise RankShouldRestart
 
     def _warn(self, problem: str) -> None:
         if self._alike and not self._warned and self._peers.rank < self._parts:
@@ -226,7 +236,9 @@ class Recorder:
 
     def _capture(self, step: int) -> Snapshot:
         snapshot = self._objects.capture(self._generation(step))
-        if self._placement.aborted():  # After the capture, which has waited for the device.
+        streams.wait(self._streams | streams.current())
+        self._streams = set()
+        if self._placement.aborted():  # Only now, since an abort would also end that wait.
             raise RankShouldRestart
         if self._pre_update:
             before, after = self._pre_update.local_state, snapshot.metadata.local_state or {}
@@ -244,33 +256,56 @@ class Recorder:
             self._send(Snapshot(replace(self._snapshot.metadata, pre_update=None)), receipt=due)
         elif due:
             self._shipped = [*self._shipped[-1:], self.step]
-            self._send(self._copy())
-            if self._replicator and not self._unreplicated:
-                self._replicator.settle()
+            self._copy(send=True)
+            self._copied_at = time.monotonic()
         elif self._always_copies:
-            self._copy()
+            self._copy(send=False)
         else:
             self._cache.prune(self._snapshot.metadata, self._needed())
             self._cache.put(self._snapshot)
 
-    def _copy(self) -> Snapshot:
-        self._cache.prune(self._snapshot.metadata, set(self._needed()) - {self.step})
-        self._cache.put(copy := self._snapshot.copy(self._unreplicated, self._cache.pool))
-        return copy
+    def _copy(self, send: bool) -> None:
+        snapshot, shares, needed = self._snapshot, self._unreplicated, self._needed()
+        replicator = self._replicator if send else None
 
-    def _send(self, snapshot: Snapshot, receipt: bool = True) -> None:
-        if self._replicator:
-            self._replicator.send(snapshot, self._unreplicated, self._needed(), receipt)
+        def deliver(copy: Snapshot) -> None:
+            assert replicator
+            replicator.send(copy, shares, needed)
+            replicator.settle()
+
+        self._cache.prune(snapshot.metadata, set(needed) - {self.step})
+        overlaps = not self._always_copies and any(w.is_cuda for w in snapshot.weights.values())
+        steady = self._objects.optimizers.keys() if overlaps else ()
+        self._copier.start(snapshot, shares, steady, deliver if replicator and shares else None)
+        if replicator:
             self._sent = self.step
+        if replicator and not shares:
+            deliver(snapshot)
+
+    def _await_last_copy(self, step: int) -> None:
+        """Waits until it is complete everywhere, and plans the one after that of `step`."""
+        elapsed = time.monotonic() - self._copied_at
+        self._meet()
+        if self._schedule.adapts and self._unreplicated and self._shipped:
+            timing = self._copier.seconds, elapsed / (step - self._shipped[-1])
+            self._schedule.plan(step, self._peers.gather(timing, tuple[float, float]))
+
+    def _send(self, snapshot: Snapshot, receipt: bool) -> None:
+        if self._replicator:
+            self._replicator.send(snapshot, set(), self._needed(), receipt)
 
     def _needed(self) -> list[int]:
         """Until the next barrier, other ranks may be a step behind."""
         recent = self._always_copies or not self._unreplicated
         return [*self._shipped, self.step, *([self.step - 1] if recent else [])]
 
-    def _meet(self) -> None:
+    def _settle(self) -> None:
+        self._copier.await_delivered()
         if self._replicator:
             self._replicator.settle()
+
+    def _meet(self) -> None:
+        self._settle()
         self._peers.barrier()
 
     def _survey(self, may_differ: bool) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import torch
 
+from inprocess._torch import streams
 from inprocess._torch.tensors import PLAIN
 
 _SCALARS = frozenset({type(None), bool, float, str, bytes})
@@ -22,10 +23,10 @@ _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, col
 _CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
-def encode(value: object, device: str | None = None) -> bytes:
-    """Raises `TypeError` for anything but data. `device` is where a tensor was fetched from."""
+def encode(value: object) -> bytes:
+    """Raises `TypeError` for anything but data."""
     try:
-        return msgspec.msgpack.encode(_tag(value, device))
+        return msgspec.msgpack.encode(_tag(value))
     except msgspec.EncodeError:
         raise TypeError("holds a value of 4 GiB or more") from None
 
@@ -63,7 +64,7 @@ def check_dense(tensor: torch.Tensor) -> None:
         raise TypeError("holds a sparse, quantized or meta tensor")
 
 
-def _tag(value: Any, device: str | None = None) -> Any:
+def _tag(value: Any) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -75,7 +76,7 @@ def _tag(value: Any, device: str | None = None) -> Any:
         return [name, [*map(_tag, value.items() if name in _MAPPINGS else value)]]
     if isinstance(value, torch.Tensor):
         check_dense(value)
-        where = device or ("cpu" if value.is_cpu else value.device.type)
+        where = "cpu" if value.is_cpu else value.device.type
         return ["tensor", to_bytes(value), dtype_name(value.dtype), list(value.shape), where]
     if kind is torch.dtype:
         return ["dtype", dtype_name(value)]
@@ -98,10 +99,12 @@ def _untag(value: Any) -> Any:
 
 
 def _tensor(data: bytes, dtype: str, shape: list[int], device: str) -> torch.Tensor:
-    """The device has no index, because the rank may be another process's by now."""
+    """Rebuilds a tensor. `device` has no index, since the rank may be another process by now."""
     kind = dtype_named(dtype)
     flat = from_bytes(data).view(kind) if data else torch.empty(0, dtype=kind)
-    return flat.reshape(shape).to(device if torch.accelerator.is_available() else "cpu")
+    if not torch.accelerator.is_available():
+        return flat.reshape(shape)
+    return flat.reshape(shape).to(streams.own() if device == "cuda" else device)
 
 
 def _array(data: bytes, dtype: str, shape: list[int] | None) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inprocess._torch import cuda, streams
+
 
 class Generator(NamedTuple):
     """A random generator, as an object that can be remembered."""
@@ -32,8 +34,8 @@ def adapt(given: Any) -> Generator | None:
 
 def _global_state() -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "python": _pack(random.getstate())}
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    if (device := cuda.own_device()) is not None:
+        state["cuda"] = torch.cuda.get_rng_state(device)
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state()
     return state
@@ -43,7 +45,7 @@ def _load_global_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     random.setstate(_unpack(state["python"]))
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+        torch.cuda.set_rng_state(state["cuda"], streams.own())
     if "numpy" in state:
         __import__("numpy.random").random.set_state(state["numpy"])
 

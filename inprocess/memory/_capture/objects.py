@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inprocess._torch import cuda, tensors
+from inprocess._torch import tensors
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture import codec, generators
 from inprocess.memory._capture.records import (
@@ -138,16 +138,10 @@ class Objects:
 
 
 def encode(values: dict[Path, Any]) -> LocalState:
-    fetched = {  # All in one go, since each wait for the device costs more than a small copy.
-        path: value.detach().to("cpu", non_blocking=True)
-        for path, value in values.items()
-        if type(value) is Tensor and value.is_cuda
-    }
-    cuda.synchronize()
     local_state = {}
-    for path, value in (values | fetched).items():
+    for path, value in values.items():
         try:
-            local_state[path] = codec.encode(value, "cuda" if path in fetched else None)
+            local_state[path] = codec.encode(value)
         except TypeError as error:
             raise _refusal(path, error) from None
     return local_state

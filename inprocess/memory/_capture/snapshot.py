@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from inprocess._torch import cuda, tensors
+from inprocess._torch import streams, tensors
 from inprocess.memory._capture.codec import dtype_named, to_bytes
 from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
@@ -61,16 +61,6 @@ class Snapshot:
             lines[entry.share].append(f"{path} {entry.shape} {sums}")
         return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
 
-    def copy(self, first: set[Share], pool: "Pool") -> "Snapshot":
-        """In one buffer, which begins with the shares in `first`."""
-        paths = sorted(self.weights, key=lambda path: self.entries[path].share not in first)
-        pinned = any(weight.is_cuda for weight in self.weights.values())
-        snapshot = lay_out(self.metadata, paths, pool, pinned)
-        for path, weight in snapshot.weights.items():
-            weight.copy_(self.weights[path], non_blocking=pinned)
-        cuda.synchronize()
-        return snapshot
-
 
 class Pool:
     """The buffers of dropped snapshots. Fresh memory takes several times as long to fill."""
@@ -89,7 +79,9 @@ class Pool:
             return self._free[size, pinned].pop()
         except LookupError:
             self.clear()
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        return (
+            streams.pinned(size) if pinned else torch.empty(size, dtype=torch.uint8, device="cpu")
+        )
 
     def clear(self) -> None:
         self._free = {}

@@ -21,6 +21,8 @@ class Placement:
     adopt: Adopt
     aborted: Callable[[], bool]
     """Whether the device may have run work on garbage."""
+    stopping: Callable[[], bool]
+    """Whether the attempt is ending, and no atomic block of this thread's holds that off."""
     restarts: bool
 
     @property

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from inprocess._torch import streams
 from inprocess._torch.tensors import Box
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.records import Path, Record
@@ -92,7 +93,7 @@ class Transfer:
 
     def _plan_send(self, receiver: int, order: _Order) -> None:
         def start() -> Any:
-            data = self._held(order).to("cuda" if order.by_device else "cpu").contiguous()
+            data = self._held(order).to(streams.own() if order.by_device else "cpu").contiguous()
             return self._group(order).send([_raw(data)], receiver, 0).wait
 
         self._moves.append(_Move((repr(order.path), self._peers.rank, receiver), start))

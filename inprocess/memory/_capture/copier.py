@@ -1,0 +1,113 @@
+"""Copies snapshots to host memory, as far as is safe while training goes on."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from inprocess._os.threads import poll
+from inprocess._torch import streams, tensors
+from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.records import Share
+from inprocess.memory._capture.snapshot import Snapshot, lay_out
+
+
+class _Copy:
+    """One copy. It enters the cache only when it is complete, and is then delivered."""
+
+    def __init__(self, finish: Callable[[], object], deliver: Callable[[], object]) -> None:
+        self.is_made = self.has_ended = False
+        self.error: Exception | None = None
+        self._steps = [finish, deliver]
+
+    def run(self) -> None:
+        try:
+            self._steps.pop(0)()
+            self.is_made = True
+            self._steps.pop(0)()
+        except Exception as error:
+            self.error = error.with_traceback(None)
+        finally:
+            self._steps.clear()
+            self.is_made = self.has_ended = True
+
+
+class Copier:
+    """Makes one attempt's copies. The abort ends its waits, since it ends those of its threads."""
+
+    def __init__(self, cache: SnapshotCache, threads: list[threading.Thread]) -> None:
+        self._cache, self._threads, self._streams = cache, threads, streams.CopyStreams()
+        self._copies: list[_Copy] = []
+        self.seconds = 0.0
+        """How long the last delivered copy took, with its delivery."""
+
+    def start(
+        self,
+        source: Snapshot,
+        first: set[Share],
+        steady: Collection[object],
+        deliver: Callable[[Snapshot], None] | None = None,
+    ) -> None:
+        """Copies `source` into one buffer, which begins with the shares in `first`.
+
+        The objects named in `steady` must not change before `await_made`. Any other weight may be
+        written as soon as this returns.
+        """
+        paths = sorted(source.weights, key=lambda path: source.entries[path].share not in first)
+        on_gpu = any(weight.is_cuda for weight in source.weights.values())
+        copy = lay_out(source.metadata, paths, self._cache.pool, on_gpu)
+        began, now, later = time.monotonic(), streams.Pairs(), streams.Pairs()
+        for path in paths:
+            (later if path[0] in steady else now).append((copy.weights[path], source.weights[path]))
+        versions = tensors.versions(weight for _, weight in later)
+        events = self._streams.queue(_on_gpu(now), _on_gpu(later))
+        _copy_on_host(now)
+
+        def finish() -> None:
+            _copy_on_host(later)
+            streams.await_copies(events)
+            if tensors.versions(weight for _, weight in later) != versions:
+                copy.weights.clear()  # It may be torn, and must not pass for that step.
+            later.clear()
+            self._cache.put(copy)
+
+        def send() -> None:
+            if deliver:
+                deliver(copy)
+                self.seconds = time.monotonic() - began
+
+        self._run(_Copy(finish, send), in_background=bool(events or later or deliver))
+
+    def await_made(self) -> None:
+        """Waits until every copy is in the cache."""
+        self._await(lambda copy: copy.is_made)
+
+    def await_delivered(self) -> None:
+        self._await(lambda copy: copy.has_ended)
+
+    def _run(self, copy: _Copy, in_background: bool) -> None:
+        if in_background:
+            thread = threading.Thread(target=copy.run, name="inprocess-copy", daemon=True)
+            self._threads[:] = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+        else:
+            copy.run()
+        self._copies.append(copy)
+
+    def _await(self, reached: Callable[[_Copy], bool]) -> None:
+        poll(lambda: all(map(reached, self._copies)), math.inf, 0.0005)
+        ended = [copy for copy in self._copies if copy.has_ended]
+        self._copies = [copy for copy in self._copies if copy not in ended]
+        for copy in ended:
+            if copy.error:
+                raise copy.error
+
+
+def _on_gpu(pairs: streams.Pairs) -> streams.Pairs:
+    return [pair for pair in pairs if pair[1].is_cuda]
+
+
+def _copy_on_host(pairs: streams.Pairs) -> None:
+    for destination, source in pairs:
+        if not source.is_cuda:
+            destination.copy_(source)

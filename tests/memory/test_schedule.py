@@ -1,0 +1,35 @@
+"""When shards are copied."""
+
+import time
+
+from inprocess.memory._replication.replicator import Replicator
+from inprocess.memory._replication.schedule import Schedule
+from tests.harness import die
+from tests.memory.training import Fault, Training, expected, results, resumed, with_spares
+
+
+def test_auto_spaces_copies_by_the_slowest_copy_and_the_fastest_step():
+    schedule = Schedule("auto")
+    assert schedule.is_due(1)
+    schedule.plan(10, [(0.5, 1.0), (1.0, 2.0)])
+    assert [step for step in range(11, 61) if schedule.is_due(step)] == [60]
+    schedule.plan(60, [(0.0, 1.0)])
+    assert schedule.is_due(61)
+
+
+def test_ranks_agree_on_auto_when_the_copies_of_one_are_slow(run, monkeypatch):
+    def train(me, call):
+        def slow_send(replicator, snapshot, *arguments):
+            me.log("sent", step=snapshot.metadata.generation.step, iteration=call.iteration)
+            time.sleep(0.2 * (me.rank == 0))
+            send(replicator, snapshot, *arguments)
+
+        monkeypatch.setattr(Replicator, "send", slow_send)
+        return training.but(Fault("backward", die, step=4), every="auto")(me, call)
+
+    training, send = Training("fsdp", noisy=True), Replicator.send
+    job = run(train, 3, **with_spares(2))
+    for rank in 0, 1:
+        assert [e["step"] for e in job.events("sent", rank) if not e["iteration"]] == [0, 1]
+    assert resumed(job) in ([0], [1])
+    assert results(job) == expected(run, training, 2)
