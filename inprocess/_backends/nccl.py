@@ -13,15 +13,17 @@ from inprocess import _text
 from inprocess._backends.backend import Backend, Host, natives
 from inprocess._backends.nccl_init import Connector
 from inprocess._backends.repeated import Repeated
+from inprocess._interfaces.participant import Endpoint
 from inprocess._os.threads import poll
 from inprocess._torch import cuda
 from inprocess._torch.graphs import Graphs
 from inprocess.exception import TimeoutError
+from inprocess.state import State
 
 # Whether `abort()` may be called while an earlier call is still under way, by class. In `nccl2`,
 # which is the default from torch 2.15, that would free a communicator twice.
 _REENTRANT = {"ProcessGroupNCCL": True, "ProcessGroupNCCL2": False, "ProcessGroupNCCLLazy": False}
-_FORCED = {
+FORCED = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # Else the first error ends the process.
     "TORCH_NCCL_DESYNC_DEBUG": "0",  # It would switch that on again.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -55,10 +57,12 @@ class Nccl(Backend):
     def __init__(self, host: Host) -> None:
         self._host, self._lock = host, threading.RLock()
         self._aborts: dict[Any, Repeated] = {}
+        self._aborted: set[Any] = set()
+        """These need no shutdown, which would wait for torch's watchdog to write its reports."""
         self._aborted_at = math.inf
         self._connector: Connector | None = None
         self._watcher, self._released = threading.Thread(), threading.Event()
-        host.environment.set(_FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
+        host.environment.set(FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
         self._graphs = Graphs(host.patches, self._operations, host.device.note_capture)
         self._freeing = Repeated(self._free_graphs)
         c10d = vars(torch._C._distributed_c10d)
@@ -81,7 +85,11 @@ class Nccl(Backend):
                 self._watcher.start()
 
     def forget(self, native: Any) -> None:
-        """Does nothing: a group is let go when it is shut down, and else must still be aborted."""
+        """Keeps one that has yet to be shut down or aborted."""
+        self._aborted.discard(native)
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._aborted.clear()
 
     def is_waiting(self, patience: float) -> bool:
         return bool(self._aborts) and self._host.device.is_busy(patience)
@@ -121,6 +129,7 @@ class Nccl(Backend):
     def _complete_aborts(self) -> None:
         """Waits for an abort of each group that began after the function had unwound."""
         began, device = time.monotonic(), self._host.device
+        self._aborted.update(self._aborts)
         limit, started = self._host.config.soft_timeout or _LONGEST_ABORT, set[Repeated]()
 
         def unfinished() -> list[Repeated]:
@@ -173,7 +182,7 @@ class Nccl(Backend):
     def _construct(self, wrapped: Any, native: Any, args: Any, kwargs: Any) -> None:
         """Sets the variables again, since torch reads them now and the script may have set them."""
         host = self._host
-        host.environment.set(_FORCED)
+        host.environment.set(FORCED)
         if not self._connector and host.config.interruptible_nccl_init and torch.version.cuda:
             self._connector = Connector(host.store)
             host.stack.enter_context(self._connector.installed())
@@ -188,7 +197,7 @@ class Nccl(Backend):
 
         So this waits for them first, and leaves the group to the abort if there is to be one.
         """
-        if any(native in _unusable for native in natives(group)) or self._host.device.error:
+        if not self._aborted.isdisjoint(natives(group)):
             return
         if any(native in self._aborts for native in natives(group)):
             if not self._host.is_ending():

@@ -21,16 +21,6 @@ from inprocess.exception import HealthCheckError
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._monitor import probes
 
-_OVERRIDDEN = [
-    f"TORCH_NCCL_{name}"
-    for name in (
-        "ASYNC_ERROR_HANDLING",
-        "RETHROW_CUDA_ERRORS",
-        "ENABLE_MONITORING",
-        "DESYNC_DEBUG",
-        "DUMP_ON_TIMEOUT",
-    )
-]
 _TORCH_RUN_ON = "2.11", "2.12", "2.13", "2.14", "2.16"
 
 
@@ -70,8 +60,10 @@ def nccl_settings(environ: Mapping[str, str]) -> Iterator[Finding]:
     found = []
     if number(name := "NCCL_NVLS_ENABLE"):
         found.append(("NVLink SHARP is on, and may not survive an abort", f"Unset {name}."))
-    for name in _OVERRIDDEN:
-        if number(name):
+    with contextlib.suppress(ImportError, OSError):  # A broken torch has a finding of its own.
+        from inprocess._backends.nccl import FORCED
+
+        for name in filter(number, FORCED):
             yield Finding(
                 "ok", "NCCL", f"{name} would end or stall a rank; the wrapper sets it to 0"
             )

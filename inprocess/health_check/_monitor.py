@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import logging
-import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -14,12 +12,13 @@ import attrs
 from inprocess import _text
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.health import Entry, Event, Health, Thresholds, after
-from inprocess._os.threads import call_within
+from inprocess._os.threads import call_within, poll
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import HealthCheckError
 from inprocess.health_check import _network, _storage
 from inprocess.health_check._gpu import Gpu
 
+_PORT_PATIENCE = 1.0
 _log = logging.getLogger("inprocess")
 
 
@@ -92,7 +91,6 @@ class Monitor:
         self._gpu = Gpu(seen)
         self._probes = probes(config, self._gpu, seen, replaces)
         self._absent: list[Probe] = []
-        self._port_counted_at = -math.inf
         self._entry, self._limits = Entry(), thresholds(config)
         self._lock, self._closing = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="inprocess-health", daemon=True)
@@ -115,6 +113,7 @@ class Monitor:
         with self._lock:
             self._probes += [probe for probe in self._absent if probe.may_appear()]
             self._absent = []
+            self._await_ports()
         self._round(any(probe.scope != "rank" for probe in self._probes) and is_first_of_host())
         cheap = any(probe.scope == "rank" for probe in self._probes)
         if cheap and self._config.node_health_check_interval and not self._thread.ident:
@@ -131,22 +130,25 @@ class Monitor:
         with self._lock:
             due = [probe for probe in self._probes if for_host or probe.scope == "rank"]
             doubts = [doubt for probe in due if not self.error and (doubt := self._ask(probe))]
-            if not doubts:
-                self._note(Event.PASSED, "")
-            elif (
-                not all(isinstance(doubt, _network.PortDown) for doubt in doubts)
-                or self._port_counts()
-            ):
-                self._note(Event.FAILED, "; ".join(map(str, doubts)))
+            self._note(Event.FAILED if doubts else Event.PASSED, "; ".join(doubts))
 
-    def _port_counts(self) -> bool:
-        """Once in an interval at most, or the quick restarts of one flap would add up."""
-        now, interval = time.monotonic(), self._config.node_health_check_interval or 0
-        if counts := now >= self._port_counted_at + interval:
-            self._port_counted_at = now
-        return counts
+    def _await_ports(self) -> None:
+        """Gives a port that is down the time to come back: an attempt would only fail on it."""
 
-    def _ask(self, probe: Probe) -> Exception | str | None:
+        def are_up() -> bool:
+            with contextlib.suppress(Exception):  # The round reports anything else.
+                try:
+                    ports()
+                except _network.PortDown:
+                    return False
+            return True
+
+        ports = next((probe for probe in self._probes if probe.name == "port"), lambda: None)
+        interval = self._config.node_health_check_interval or _PORT_PATIENCE
+        while not self.error and not poll(are_up, interval, 0.2):
+            self._round(for_host=False)
+
+    def _ask(self, probe: Probe) -> str | None:
         """Returns the doubt that it raises, if that is held against the rank."""
         try:
             if (found := probe()) is None:
@@ -156,7 +158,7 @@ class Monitor:
         except HealthCheckError as error:
             self.condemn(error, probe.scope)
         except _network.PortDown as error:
-            return error
+            return str(error)
         except Exception as error:
             doubt = f"the {probe.name} check gave no answer: {_text.exception(error)}"
             if probe.scope == "rank":

@@ -99,10 +99,35 @@ def test_transfer_that_was_under_way(run):
     assert run(dies_mid_transfer, size=2).completed([0])
 
 
-def test_socket_shutdown_alone_would_not_end_that_transfer(run, monkeypatch):
-    monkeypatch.setattr(gloo_objects, "vtables", dict)
-    job = run(dies_mid_transfer, size=2, soft_timeout=2, hard_timeout=3)
-    assert job.codes[0] == -signal.SIGKILL
+@pytest.mark.parametrize("why", ["switched off", "unknown build"])
+def test_without_calls_into_gloo_that_rank_falls_to_hard_timeout(run, monkeypatch, why):
+    if why == "unknown build":
+        monkeypatch.setattr(torch, "__version__", "2.13.0a0+git1234")
+    options = {"soft_timeout": 2, "hard_timeout": 3, "fail_gloo_waits": why != "switched off"}
+    assert run(dies_mid_transfer, size=2, **options).codes[0] == -signal.SIGKILL
+
+
+def test_wait_that_is_about_to_time_out_and_free_its_object_is_not_called_into(run, monkeypatch):
+    def train(me, call):
+        me.up(call)
+        monkeypatch.setattr(gloo_objects, "fail", lambda *args, **until: me.log("called"))
+        group = dist.new_group(timeout=timedelta(seconds=1.5))
+        me.strike(call, throw)
+        call.iteration or dist.recv(torch.ones(1), group=group)
+
+    job = run(train, size=2)
+    assert job.completed([0, 1])
+    assert not job.events("called")
+
+
+def test_nothing_is_called_once_the_object_may_be_gone(jobs):
+    def main(me):
+        gloo_objects.fail(gloo_objects.BUFFER, 8, until=time.monotonic())
+        me.log("spared")
+        gloo_objects.fail(gloo_objects.BUFFER, 8)
+
+    job = jobs.spawn(main, 1).wait()
+    assert (len(job.events("spared")), job.codes) == (1, {0: -signal.SIGSEGV})
 
 
 def test_connection_that_is_stuck_on_a_message_whose_buffer_is_gone(run):

@@ -329,3 +329,14 @@ def test_users_reset_runs_between_attempts_on_the_functions_thread(jobs):
 def test_reset_must_take_two_states():
     with pytest.raises(TypeError, match=r"\(before, after\)"):
         inprocess.register_reset(lambda: None)
+
+
+def test_second_attempt_can_split_its_default_group(run):
+    def train(me, call):
+        me.up(call)
+        part = dist.group.WORLD.split_group([0, 1], group_name=f"part{call.iteration}")
+        me.strike(call, throw)
+        part.allreduce([total := torch.ones(1)]).wait()
+        return total.item()
+
+    assert run(train, size=2).returned == {0: 2, 1: 2}

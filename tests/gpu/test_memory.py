@@ -1,71 +1,108 @@
-"""`remember` on CUDA. The ranks are real interpreters, because CUDA does not survive a fork."""
-
-import subprocess
-import sys
+"""`remember` on CUDA. These run on one real GPU and, but for the values, on the stand-in."""
 
 import pytest
-
-JOB = """
-import os, sys
-import torch, torch.distributed as dist
+import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-import inprocess
 
-kind, fault, snapshot = sys.argv[1], sys.argv[2], sys.argv[3] == "snapshot"
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-spares = inprocess.rank_assignment.MaxActiveWorldSize(int(sys.argv[4]))
+from inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
+from tests.gpu.rig import ON_STAND_IN, device, init, needs_gpu, put, stand_in, up
+from tests.harness import die, throw
 
-@inprocess.Wrapper(rank_assignment=[inprocess.rank_assignment.FillGaps(), spares])
-def train(call: inprocess.CallWrapper):
-    dist.init_process_group("nccl")
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Dropout(0.3)
-    model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 1)).cuda()
-    model = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": fully_shard}[kind](model)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    torch.manual_seed(1 + dist.get_rank())
-    memory = call.remember(model=model, optimizer=optimizer, snapshot=snapshot)
-    assert (call.iteration == 0) == (memory.step == 0)
-    for step in range(memory.step, 8):
-        optimizer.zero_grad()
-        loss = model(torch.randn(16, 64, device="cuda")).square().mean()
-        # The others go on to queue their update behind a collective that is then aborted.
-        if fault != "none" and (call.iteration, step, dist.get_rank()) == (0, 5, 0):
-            fault == "kill" and os.kill(os.getpid(), 9)
-            raise RuntimeError("injected")
-        loss.backward()
-        optimizer.step()
-        memory.commit()
-    weights = [p.full_tensor() if kind == "fsdp" else p for p in model.parameters()]
-    if dist.get_rank() == 0:
-        print([weight.double().sum().item() for weight in weights], flush=True)
-
-train()
-"""
+pytestmark = needs_gpu
+WITH_A_SPARE = {"size": 3, "rank_assignment": [FillGaps(), MaxActiveWorldSize(2)]}
+# The stand-in's kernels write nothing, so replicas are alike only if outputs are fresh memory.
+FRESH_MEMORY = {"PYTORCH_NO_CUDA_MEMORY_CACHING": 1} if ON_STAND_IN else None
 
 
-@pytest.fixture(scope="module")
-def gpus():
-    code = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+class Assign(torch.optim.Optimizer):
+    """Takes the gradient for the weight, by a copy, which the stand-in carries out too."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.copy_(parameter.grad)
 
 
-@pytest.mark.parametrize("mode", ["default", "snapshot"])
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-@pytest.mark.parametrize(
-    ("ranks", "active", "fault"), [(1, 1, "raise"), (2, 2, "raise"), (3, 2, "kill")]
-)
-def test_weights_are_those_of_a_fault_free_run(tmp_path, gpus, ranks, active, fault, kind, mode):
-    if gpus < ranks:
-        pytest.skip(f"needs hardware: {ranks} CUDA GPU(s), and there are {gpus}")
-    (script := tmp_path / "job.py").write_text(JOB)
+@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize("fault", [throw, die])
+def test_update_queued_behind_an_aborted_collective_is_never_kept(on_gpu, fault, snapshot):
+    """Each step doubles the weight.
 
+    The handler keeps the interrupt off, so only `commit` can refuse.
+    """
+
+    def train(me, call):
+        dist.init_process_group("nccl", device_id=device(me))
+        up(me, call)
+        model = torch.nn.ParameterList([put(me, 1.0, 3.0)])
+        optimizer = Assign(model.parameters())
+        memory = call.remember(model=model, optimizer=optimizer, snapshot=snapshot)
+        me.log("resumed", step=memory.step, weight=model[0].tolist())
+        for step in range(memory.step, 6):
+            step == 3 and me.strike(call, fault, victim=0)
+            try:
+                raise KeyError
+            except KeyError:
+                model[0].grad = model[0].detach().clone()
+                dist.all_reduce(model[0].grad)
+                optimizer.step()
+                memory.commit()
+        return model[0].tolist()
+
+    job = on_gpu(train, env=FRESH_MEMORY, **WITH_A_SPARE)
+    assert [(e["step"], e["weight"]) for e in job.events("resumed")[2:]] == [(3, [8, 24])] * 2
+    assert [weight for weight in job.returned.values() if weight] == [[64, 192]] * 2
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize("wrap", [torch.nn.parallel.DistributedDataParallel, fully_shard])
+@pytest.mark.parametrize("fault", [throw, die])
+def test_weights_are_those_of_a_fault_free_run(on_gpu, fault, wrap, snapshot):
     def weights(fault):
-        command = [sys.executable, "-m", "inprocess", "run", f"--nproc={ranks}", script]
-        command += [kind, fault, mode, str(active)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=180)
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.startswith("[")
-        return done.stdout
+        def train(me, call):
+            init(me)
+            torch.manual_seed(0)
+            layers = torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Dropout(0.3)
+            model = wrap(torch.nn.Sequential(*layers, torch.nn.Linear(64, 1)).cuda())
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            torch.manual_seed(1 + dist.get_rank())
+            memory = call.remember(model=model, optimizer=optimizer, snapshot=snapshot)
+            assert (call.iteration == 0) == (memory.step == 0)
+            for step in range(memory.step, 8):
+                optimizer.zero_grad()
+                loss = model(torch.randn(16, 64, device="cuda")).square().mean()
+                fault and step == 5 and me.strike(call, fault, victim=0)
+                loss.backward()
+                optimizer.step()
+                memory.commit()
+            whole = [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
+            return [weight.double().sum().item() for weight in whole]
 
-    assert weights(fault) == weights("none")
+        return list(filter(None, on_gpu(train, env=FRESH_MEMORY, **WITH_A_SPARE).returned.values()))
+
+    assert len(found := weights(fault)) == 2
+    assert ON_STAND_IN or found == weights(None)
+
+
+@pytest.mark.skipif(not ON_STAND_IN, reason="needs hardware that counts its calls: the stand-in")
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_step_waits_for_no_whole_device_and_pins_little_more_than_it_holds(on_gpu, snapshot):
+    def train(me, call):
+        dist.init_process_group("nccl", device_id=device(me))
+        model = torch.nn.ParameterList([torch.empty(9 << 18, device=device(me))])
+        optimizer = Assign(model.parameters())
+        memory = call.remember(model=model, optimizer=optimizer, snapshot=snapshot)
+        before = stand_in().standin_device_syncs()
+        for _ in range(5):
+            model[0].grad = torch.empty_like(model[0])
+            optimizer.step()
+            memory.commit()
+        return stand_in().standin_device_syncs() - before, stand_in().standin_pinned_bytes() >> 20
+
+    syncs, pinned = on_gpu(train, size=2, env=FRESH_MEMORY).returned[0]
+    assert syncs == 0
+    assert 18 * snapshot <= pinned <= 1.1 * 18 * snapshot

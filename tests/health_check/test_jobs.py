@@ -36,7 +36,8 @@ def test_rank_whose_link_goes_down_mid_attempt_is_replaced_by_a_spare(jobs, tmp_
     job.await_event("up", 3)
     set_state(tmp_path, victim, "1: DOWN")
     assert job.wait().completed([rank for rank in range(4) if rank != victim])
-    assert job.raised == {victim: "HealthCheckError: port mlx5_0 was active and is DOWN"}
+    finding = "HealthCheckError: 3 times in a row, port mlx5_0 was active and is DOWN"
+    assert job.raised == {victim: finding}
     assert job.last["cause"] == ["loss", [victim]]
     assert "failed a health check: port mlx5_0" in job.last["description"]
 

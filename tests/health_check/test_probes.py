@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from inprocess import FaultToleranceConfig, State, health_check
+from inprocess._torch import cuda
 from inprocess.exception import HealthCheckError
-from inprocess.health_check import _network, _storage
+from inprocess.health_check import _gpu, _network, _storage
 from inprocess.health_check._gpu import Gpu
 from inprocess.health_check._leftovers import Leftovers
 from inprocess.health_check._monitor import Monitor, Probe
@@ -56,7 +57,7 @@ def test_gpu_is_the_one_that_cuda_would_give_this_rank(nvml, monkeypatch, visibl
 
 def test_gpu_that_torch_uses_wins(nvml, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(cuda, "own_device", lambda: 0)
     properties = types.SimpleNamespace(uuid="00aa")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
     nvml.devices[0].action = 2
@@ -68,6 +69,7 @@ def test_gpu_that_torch_uses_wins(nvml, monkeypatch):
     ("field", "value", "finding"),
     [
         ("action", 1, "GPU-11aa needs a reset"),
+        ("action", 5, "needs its IMEX domain recovered"),
         ("action", 9, "recovery action 9"),
         ("error", pynvml.NVML_ERROR_GPU_IS_LOST, "fallen off the bus"),
         ("uuid", "GPU-other", "GPU-11aa is gone"),
@@ -156,6 +158,41 @@ def test_port_fails_only_if_it_left_active(tmp_path, up, down):
         _network.check_ports(template, seen)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_flap_evicts_nobody_unless_the_nic_monitor_is_on(tmp_path, strict):
+    state, template = tmp_path / "mlx5_0", tmp_path / "{nic}"
+    config = FaultToleranceConfig(
+        link_state_path_template=template, enable_nic_monitor=strict, node_health_check_interval=600
+    )
+    with (monitor := Monitor(config, set(), lambda _: None)).running():
+        put(state, "ACTIVE")
+        monitor.before_attempt(bool)
+        put(state, "DOWN")
+        (back := threading.Timer(600 if strict else 0.3, put, [state, "ACTIVE"])).start()
+        monitor.before_attempt(bool)
+        back.cancel()
+    assert isinstance(monitor.error, HealthCheckError) == strict
+
+
+@pytest.mark.parametrize("error", [pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
+def test_nvml_that_did_not_start_is_asked_again_and_held_against_nobody(nvml, error):
+    nvml.init_error, nvml.devices[1].action = error, 1
+    with (monitor := Monitor(FaultToleranceConfig(), set(), lambda _: None)).running():
+        for _ in range(4):
+            monitor.before_attempt(bool)
+        assert monitor.error is None
+        nvml.init_error = 0
+        monitor.before_attempt(bool)
+    assert "needs a reset" in str(monitor.error)
+
+
+def test_every_recovery_action_that_nvml_defines_has_a_name():
+    actions = {
+        v for name, v in vars(pynvml).items() if name.startswith("NVML_GPU_RECOVERY_ACTION_")
+    }
+    assert len(actions) > 4 and actions - {0} <= _gpu._ACTIONS.keys()
+
+
 TOPOLOGY = """<system version="1"><cpu numaid="0">
 <pci busid="ffff:ff:01.0"><pci busid="0000:1B:00.0"/><pci busid="0000:3c:00.0"/></pci>
 <pci busid="ffff:ff:02.0"><pci busid="0000:1c:00.0"/></pci></cpu></system>"""
@@ -208,8 +245,8 @@ def test_path_that_hangs_is_a_finding(tmp_path):
 @pytest.mark.parametrize("frees", ["soon", "never", "nothing could", "kept on purpose"])
 def test_gpu_memory_is_awaited_only_while_something_could_free_it(monkeypatch, caplog, frees):
     allocated, kept, release = [100 << 20], [0], threading.Event()
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: sum(allocated))
+    monkeypatch.setattr(cuda, "devices", lambda: [1])
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: sum(allocated))
     limit = 0.1 if frees == "never" else 3600
     config = FaultToleranceConfig(gpu_memory_reclaim_timeout=limit, gpu_memory_poll_interval=3600)
     leftovers = Leftovers(config, lambda: kept[0])

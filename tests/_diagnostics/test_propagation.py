@@ -1,0 +1,177 @@
+"""An exception is a fault during its clean-up only if it is sure to leave the function."""
+
+import contextlib
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from inprocess._diagnostics.propagation import will_escape
+from inprocess._os.introspection import callers
+from tests.harness import throw
+
+
+class Passes:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *exception):
+        return False
+
+
+class Swallows(Passes):
+    def __exit__(self, kind, *rest):
+        return kind is RuntimeError
+
+
+@contextlib.contextmanager
+def cleaning_up(clean_up):
+    try:
+        yield
+    finally:
+        clean_up()
+
+
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except RuntimeError:
+        pass
+
+
+def plain(clean_up):
+    try:
+        throw()
+    finally:
+        clean_up()
+
+
+def in_a_manager(clean_up):
+    with cleaning_up(clean_up):
+        throw()
+
+
+def under_managers(clean_up):
+    manager = Passes()
+    with torch.no_grad(), manager, Passes(), cleaning_up(list), open(__file__):
+        plain(clean_up)
+
+
+def under_other_handlers(clean_up):
+    try:
+        plain(clean_up)
+    except (KeyboardInterrupt, dist.DistError):
+        pass
+    except Exception:
+        time.sleep(0)
+        raise
+
+
+def in_a_handler_that_raises_again(clean_up):
+    try:
+        throw()
+    except RuntimeError:
+        with contextlib.suppress(ValueError):
+            clean_up()
+        raise
+
+
+def in_a_handler(clean_up):
+    try:
+        throw()
+    except RuntimeError:
+        clean_up()
+
+
+def caught_further_out(clean_up):
+    for _ in range(1):
+        try:
+            plain(clean_up)
+        except Exception:
+            continue
+
+
+def converted_and_caught(clean_up):
+    try:
+        try:
+            plain(clean_up)
+        except RuntimeError as error:
+            raise KeyError from error
+    except KeyError:
+        pass
+
+
+def raised_again_only_sometimes(clean_up):
+    try:
+        plain(clean_up)
+    except RuntimeError:
+        if clean_up:
+            return
+        raise
+
+
+def returning_from_finally(clean_up):
+    try:
+        throw()
+    finally:
+        return clean_up()  # noqa: B012
+
+
+def under(manager):
+    def run(clean_up):
+        with manager():
+            plain(clean_up)
+
+    return run
+
+
+def under_suppress(clean_up):
+    with contextlib.suppress(RuntimeError):
+        plain(clean_up)
+
+
+ESCAPE = plain, in_a_manager, under_managers, under_other_handlers, in_a_handler_that_raises_again
+HANDLED = in_a_handler, caught_further_out, converted_and_caught, raised_again_only_sometimes
+HANDLED += returning_from_finally, under_suppress, under(Swallows), under(forgiving)
+
+
+@pytest.mark.parametrize("function", [*ESCAPE, *HANDLED])
+def test_foresight_agrees_with_what_then_happens(function):
+    def clean_up():
+        stack = callers(sys._getframe())
+        foreseen.append(will_escape(sys.exception(), stack[: stack.index(top)]))
+
+    foreseen, top, escaped = [], sys._getframe(), False
+    try:
+        function(clean_up)
+    except RuntimeError:
+        escaped = True
+    assert foreseen == [escaped] == [function in ESCAPE]
+
+
+def test_culprit_whose_finally_blocks_ends_the_attempt(run):
+    def train(me, call):
+        me.up(call)
+        other = dist.new_group()
+        try:
+            me.strike(call, throw)
+            dist.barrier()
+        finally:
+            dist.barrier(other)
+
+    hooks = lambda me: {"finalize": lambda state: me.log("final", own=bool(state.fn_exception))}  # noqa: E731
+    job = run(train, hooks=hooks, soft_timeout=100, hard_timeout=120)
+    assert job.completed([0, 1, 2])
+    assert job.last["cause"] == ["exception", [1]]
+    assert job.by_rank("final", "own") == {0: False, 1: True, 2: False}
+
+
+def test_exception_that_is_handled_after_a_slow_clean_up_is_no_fault(run):
+    def train(me, call):
+        me.up(call)
+        caught_further_out(lambda: time.sleep(1.6))
+
+    assert run(train, size=1, soft_timeout=3).completed([0], restarts=0)
