@@ -12,6 +12,7 @@ from inprocess._watchdog.limits import Limits
 from inprocess._watchdog.scope import Gate
 from inprocess.call import CallWrapper, Services
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._keeper import MemoryKeeper
 from inprocess.state import Mode, State
 from inprocess.timeouts import Timeouts
@@ -29,13 +30,14 @@ def run(setup: Setup, function: Function) -> Any:
         mode=Mode.ACTIVE,
     )
     pid, limits, cache, participants = os.getpid(), Limits(config), SnapshotCache(), Participants()
+    owner = Owner(config.checkpoints_kept)
     services = Services(
         config=config,
         gate=Gate(),
         limits=limits,
         timeouts=Timeouts(config, limits),
         store=LaunchStore(setup.launch),
-        memory=MemoryKeeper(cache, operator.call),
+        memory=MemoryKeeper(cache, owner, operator.call),
         layout=setup.layout,
     )
     participants.add(services.memory)
@@ -48,3 +50,4 @@ def run(setup: Setup, function: Function) -> Any:
         if os.getpid() == pid:
             participants.release(aborted=False)
             cache.close()
+            owner.close()

@@ -55,6 +55,7 @@ from inprocess.call import Services
 from inprocess.health_check._leftovers import Leftovers
 from inprocess.health_check._monitor import Monitor
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._keeper import MemoryKeeper, SurvivingWeights
 from inprocess.rank_assignment._chain import Keys
 from inprocess.state import State
@@ -149,9 +150,12 @@ class _Worker:
         stack.callback(self._groups.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
         self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
+        # A job of one rank gets a new id for each call.
+        job = self._rendezvous.job_address(()).job if self._setup.launch.world_size > 1 else None
+        owner = stack.enter_context(contextlib.closing(Owner(config.checkpoints_kept, job)))
         cache = stack.enter_context(contextlib.closing(SnapshotCache()))
         adopt, replaces = self._groups.make_stateless, me.rank >= MOST_RANKS
-        self._memory = MemoryKeeper(cache, adopt, break_waits, me.host, replaces)
+        self._memory = MemoryKeeper(cache, owner, adopt, break_waits, me.host, replaces)
         self._leftovers = Leftovers(config, cache.kept_bytes)
         stack.enter_context(
             abort.serving(abort.Running(self._participants.settle, saves.kill_writers))

@@ -18,6 +18,7 @@ from inprocess.memory import Memory
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.window import UpdateWindow
+from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._options import Options
 from inprocess.memory._recorder import Call, Recorder
 from inprocess.memory._replication.placement import Placement
@@ -38,12 +39,14 @@ class MemoryKeeper(Participant):
     def __init__(
         self,
         cache: SnapshotCache,
+        owner: Owner,
         adopt: Adopt,
         break_waits: Callable[[], object] | None = None,
         host: str = "",
         replacement: bool = False,
     ) -> None:
         self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
+        self._owner = owner
         self._recorder: Recorder | None = None
         self._threads: list[threading.Thread] = []
         self._window = UpdateWindow()
@@ -74,7 +77,9 @@ class MemoryKeeper(Participant):
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
         given = Objects(objects, placement.state.rank)
-        self._recorder = Recorder(call, placement, self._cache, self._window, given, options)
+        self._recorder = Recorder(
+            call, placement, self._cache, self._window, given, options, self._owner
+        )
         self._recorder.start(self._threads)
         return Memory(self._recorder)
 

@@ -28,6 +28,7 @@ from inprocess.memory._capture.objects import Objects, encode
 from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
 from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._capture.window import UpdateWindow
+from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._options import Options
 from inprocess.memory._replication.placement import Placement
@@ -63,11 +64,12 @@ class Recorder:
         window: UpdateWindow,
         objects: Objects,
         options: Options,
+        owner: Owner,
     ) -> None:
         self._call, self._placement, self._cache, self._objects = call, placement, cache, objects
         self._window = window
         self._options, self._peers = options, placement.peers()
-        self._saver = Saver(options, self._peers, cache, call.disable_hang_protection)
+        self._saver = Saver(options, self._peers, cache, owner, call.disable_hang_protection)
         restore = Restore(placement, cache, self._peers, objects, options.parts)
         self.step, self._parts, self._hosts = restore.run(self._saver)
         self._always_copies = options.snapshot or not objects.optimizers
