@@ -175,6 +175,11 @@ class FaultToleranceConfig:
     preemption_signal: signal.Signals | None = _maybe(
         values.catchable_signal, "On any rank, makes `call.should_stop` true on all."
     )
+    checkpoints_kept: int | None = _option(
+        2,
+        values.optional(values.count),
+        "How many of a job's checkpoints stay in `checkpoint_dir`. `none` keeps them all.",
+    )
     attribution_endpoint: str | None = _maybe(values.url, "The attribution service.")
     attribution_stop_action: str = _option(
         "log", values.one_of("log", "no-restart"), "On its `STOP`: `log`, or `no-restart`."

@@ -51,12 +51,13 @@ def write(folder: Path, rank: int, blocks: list[Block]) -> None:
     writer.finish(md.Metadata(tensors), [results])
 
 
-def writers(folder: Path) -> int:
-    """How many ranks have finished."""
-    return len(list(folder.glob("__*.metadata")))
+def data_file(folder: Path, rank: int) -> Path:
+    """The file in which `write` puts a rank's tensors."""
+    return folder / f"__{rank}_0.distcp"
 
 
-def join(folder: Path, ranks: Iterable[int]) -> None:
+def join(folder: Path, ranks: Iterable[int]) -> Path:
+    """Merges the ranks' metadata into one file, and returns that."""
     tensors: dict[str, Any] = {}
     results: list[WriteResult] = []
     for rank in ranks:
@@ -68,6 +69,7 @@ def join(folder: Path, ranks: Iterable[int]) -> None:
     dcp.FileSystemWriter(folder).finish(md.Metadata(tensors), [results])
     for path in folder.glob("__*.metadata"):
         path.unlink()
+    return folder / ".metadata"
 
 
 class Reader(dcp.FileSystemReader):
@@ -81,7 +83,10 @@ class Reader(dcp.FileSystemReader):
         return self._metadata
 
     def fill(self, tensors: dict[str, torch.Tensor]) -> None:
-        """`dcp.load` would warn that it runs alone, and turn a restart into another exception."""
+        """Reads into `tensors`.
+
+        `dcp.load` would warn that it runs alone, and turn a restart into another exception.
+        """
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(tensors, self._metadata)
         self.set_up_storage_reader(self._metadata, False)

@@ -174,12 +174,12 @@ def test_checkpoint_of_format_1_still_opens(run, folder):
 def test_checkpoint_that_cannot_be_read_ends_the_job(run, folder, damage):
     shutil.copytree(Path(__file__).with_name("format-1"), folder)
     if damage == "version":
-        (folder / "step-2/inprocess.json").write_text(json.dumps({"version": 2}))
+        (folder / "step-2/inprocess.json").write_text(json.dumps({"version": 3}))
     else:
         (folder / "step-2/__0_0.distcp").write_bytes(b"")
     error = run(lambda *args: small(*args, checkpoint_dir=folder), 1).raised[0]
     assert f"Cannot read the checkpoint {folder}/step-2" in error
-    assert damage == "data" or "its format is version 2; this release reads 1" in error
+    assert damage == "data" or "its format is version 3; this release reads 1 to 2" in error
 
 
 def test_directory_that_is_not_shared_is_refused(run, folder):

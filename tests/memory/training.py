@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import inprocess._restart.worker
-import inprocess.memory._checkpoints.directory
+import inprocess.memory._checkpoints.writer
 import inprocess.memory._recorder  # noqa: F401
 from inprocess.rank_assignment import ActiveWorldSizeDivisibleBy, FillGaps, MaxActiveWorldSize
 from tests.harness import throw

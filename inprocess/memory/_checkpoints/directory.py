@@ -1,225 +1,141 @@
-"""The directory of checkpoints. docs/memory.md gives the format."""
+"""The directory of checkpoints, which other jobs may be using too. docs/memory.md has the format.
+
+A job may resume from the checkpoints that it wrote, and from those that it found at its launch.
+It marks the latter on the disk, where a spare or a replacement can see it. It deletes only what it
+wrote, and what it found with no other job running.
+"""
 
 import contextlib
-import logging
 import os
 import re
 import shutil
-import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path as Folder
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
-import torch
 
-from inprocess import _text
-from inprocess._os.threads import poll
-from inprocess._torch import checkpoints as dcp
-from inprocess.exception import RestartAbort
-from inprocess.memory._capture import codec
-from inprocess.memory._capture.records import Entry, Metadata, Path, Share, dotted
-from inprocess.memory._capture.snapshot import Snapshot
-from inprocess.memory._capture.targets import Target
-from inprocess.memory._replication.peers import Peers
+from inprocess.memory._checkpoints.summary import NAME, LaterFormat, Summary
 
-VERSION = 1
-_SUMMARY = "inprocess.json"
-_KEPT = 2
-_LONGEST_WRITE = 1800.0
-
-_log = logging.getLogger("inprocess")
+_CHECKPOINT = re.compile(r"step-(0|[1-9]\d*)(?:-[0-9a-f]{8})?")
+_DAMAGED = re.compile(r"step-(\d+)\.damaged-[0-9a-f]{8}")
+_DRAFT = re.compile(r"\.step-(\d+)-(?:([0-9a-f]{8})-(\d+)-)?[0-9a-f]{8}")
+_INHERITED, _BORROWED = "inherited", "borrowed"
 
 
-class _Version(msgspec.Struct):
-    """What every version of a summary has."""
-
-    version: int
-
-
-class Summary(_Version):
-    """The contents of `inprocess.json`."""
+class Saved(NamedTuple):
+    """A checkpoint's step, and the name of its folder."""
 
     step: int
-    world_size: int
-    replica_size: int
-
-
-class Writing:
-    """One rank's part of one checkpoint, on its way to the disk. It outlives a restart."""
-
-    def __init__(self, step: int, write: Callable[[], None]) -> None:
-        self._step, self._done = step, False
-        threading.Thread(target=self._run, args=[write], name="inprocess-save", daemon=True).start()
-
-    def wait(self) -> bool:
-        """Returns whether it ended. Polled, because an interrupt can break a lock."""
-        if not poll(lambda: self._done, _LONGEST_WRITE, 0.002):
-            late = f"step {self._step} is not written after {_LONGEST_WRITE:g} s"
-            _log.error("inprocess: the checkpoint of %s.", late)
-        return self._done
-
-    def _run(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except Exception:
-            _log.exception("inprocess: the checkpoint of step %d failed.", self._step)
-        finally:
-            self._done = True
-
-
-class Checkpoint:
-    """A complete one, for reading."""
-
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        with self._reading():
-            text = (folder / _SUMMARY).read_bytes()
-            if (version := msgspec.json.decode(text, type=_Version).version) != VERSION:
-                raise ValueError(f"its format is version {version}; this release reads {VERSION}")
-            self.summary = msgspec.json.decode(text, type=Summary)
-            self._reader = dcp.Reader(folder)
-
-    def metadata(self, rank: int) -> Metadata:
-        with self._reading():
-            data = codec.to_bytes(self._reader.vector(f"inprocess.rank{rank}"))
-            return msgspec.msgpack.decode(data, type=Metadata)
-
-    def weights(self, targets: dict[Path, Target]) -> dict[Path, torch.Tensor]:
-        blocks = {path: target.empty() for path, target in targets.items()}
-        named = {_name(p, t.entry.share.family.part): t.wrap(blocks[p]) for p, t in targets.items()}
-        with self._reading():
-            self._reader.fill({name: tensor for name, tensor in named.items() if tensor.numel()})
-        return blocks
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise RestartAbort(
-                f"Cannot read the checkpoint {self.folder}: {_text.exception(error)}. "
-                "Move it away to resume from the one before."
-            ) from error
+    name: str
 
 
 class Directory:
-    """Lists, writes and deletes the checkpoints in `checkpoint_dir`."""
+    """Lists, publishes and deletes the checkpoints in `checkpoint_dir` for one job."""
 
-    def __init__(self, path: Folder, peers: Peers) -> None:
-        """All ranks make it together."""
-        self.path, token = path, os.urandom(4).hex()
-        if peers.rank == 0:
-            self._probe(token, make=True)
-        self._token = peers.gather(token, str)[0]
-        self._probe(self._token, make=False)
-        peers.barrier()
-        if peers.rank == 0:
-            (path / f".probe-{token}").unlink()
+    def __init__(self, path: Path, job: str) -> None:
+        self.path, self.job = path, job
 
-    def newest(self) -> int | None:
-        return max(self._steps(), default=None)
+    def everyones(self) -> list[Saved]:
+        """All checkpoints: the highest step first, and of two alike the one written later."""
+        written = {}
+        for saved in self._named(_CHECKPOINT):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                written[saved] = (self.path / saved.name / NAME).stat().st_mtime_ns
+        return sorted(written, key=lambda saved: (saved.step, written[saved]), reverse=True)
 
-    def open(self, step: int) -> Checkpoint:
-        return Checkpoint(self.path / f"step-{step}")
+    def usable(self) -> list[Saved]:
+        """Those that a restart may resume from, in the same order."""
+        return [s for s in self.everyones() if self._is_ours(s) or self._is_marked(s, _BORROWED)]
 
-    def save(self, snapshot: Snapshot, others: set[Share], modules: set[object]) -> Writing:
-        """Copies all but the shares that `others` write, and starts to write the copy."""
-        metadata = snapshot.metadata
-        first = metadata.rank < metadata.generation.parts
-        kept = Metadata(
-            metadata.generation,
-            metadata.rank,
-            metadata.local_state,
-            None,
-            snapshot.entries if first else None,
-        )
-        data = codec.from_bytes(msgspec.msgpack.encode(kept))
-        blocks = [_whole(f"inprocess.rank{metadata.rank}", data)]
-        blocks += _buffers(metadata, modules) if first else []
-        for path, entry in snapshot.entries.items():
-            if entry.share not in others and snapshot.weights[path].numel():
-                blocks.append(_block(path, entry, snapshot.weights[path]))
-        step, _, parts, size = msgspec.structs.astuple(metadata.generation)
-        summary = Summary(VERSION, step, size, parts)
-        return Writing(step, lambda: self._write(summary, metadata.rank, blocks))
+    def unattributed(self) -> list[Saved]:
+        """The folders that are named as checkpoints, but whose summary is missing or damaged."""
+        return [saved for saved in self._named(_CHECKPOINT) if self._writer(saved) is None]
 
-    def _write(self, summary: Summary, rank: int, blocks: list[dcp.Block]) -> None:
-        draft = self.path / f".step-{summary.step}-{self._token}"
-        dcp.write(draft, rank, blocks)
-        if dcp.writers(draft) < summary.world_size:
-            return
-        try:  # Several ranks may each find that they are the last.
-            file = open(draft / _SUMMARY, "xb")  # noqa: SIM115
-        except (FileExistsError, FileNotFoundError):
-            return
-        with file:
-            file.write(msgspec.json.encode(summary))
-            file.flush()
-            os.fsync(file.fileno())
-        dcp.join(draft, range(summary.world_size))
-        self._publish(draft, summary.step)
+    def adopt(self, found: list[Saved], shared: bool) -> None:
+        """Marks what a launch has found. It is `shared` with a job that is still running."""
+        for saved in found:
+            with contextlib.suppress(OSError):
+                self._mark(saved, _BORROWED if shared else _INHERITED).touch()
 
-    def _publish(self, draft: Folder, step: int) -> None:
+    def set_aside(self, saved: Saved) -> None:
+        """Renames a damaged checkpoint, so that it does not count as one of those kept."""
+        with contextlib.suppress(OSError):
+            (self.path / saved.name).rename(self.path / f"step-{saved.step}.damaged-{token()}")
+
+    def draft(self, step: int, attempt: int, suffix: str) -> Path:
+        return self.path / f".step-{step}-{self.job[:8]}-{attempt}-{suffix}"
+
+    def drafts(self) -> list[str]:
+        return [saved.name for saved in self._named(_DRAFT)]
+
+    def sweep(self, attempt: int, step: int) -> None:
+        """Deletes this job's drafts of earlier attempts, and of earlier steps of this one."""
+        for found in filter(None, map(_DRAFT.fullmatch, os.listdir(self.path))):
+            if found[2] == self.job[:8] and (int(found[3]), int(found[1])) < (attempt, step):
+                self.delete(self.path / found[0])
+
+    def publish(self, draft: Path, step: int) -> None:
+        """Gives a complete draft its name. If another job has taken that, it gets a suffix."""
         _sync(draft)
-        if step not in self._steps():
-            draft.rename(self.path / f"step-{step}")
+        plain = self.path / f"step-{step}"
+        if not _rename(draft, plain):
+            beside = draft.rename(self.path / f"step-{step}-{token()}")
+            for saved in self.everyones():
+                if saved.step == step and saved.name != beside.name and self._is_ours(saved):
+                    self.delete(self.path / saved.name)
+            _rename(beside, plain)
         _sync(self.path)
-        for old in sorted(self._steps())[:-_KEPT]:  # Half deleted, it must not look complete.
-            with contextlib.suppress(FileNotFoundError):
-                (self.path / f"step-{old}").rename(self.path / f".step-{old}-{self._token}")
-        for name in os.listdir(self.path):
-            if (found := re.fullmatch(r"\.step-(\d+)-[0-9a-f]{8}", name)) and int(found[1]) <= step:
-                shutil.rmtree(self.path / name, ignore_errors=True)
 
-    def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(0|[1-9]\d*)", name) for name in os.listdir(self.path))
-        return [
-            int(name[1]) for name in names if name and (self.path / name[0] / _SUMMARY).exists()
-        ]
+    def prune(self, step: int, kept: int) -> None:
+        """Deletes this job's checkpoints, but for the last `kept` up to `step`."""
+        ours = [saved for saved in self.everyones() if saved.step <= step and self._is_ours(saved)]
+        if len(ours) < kept:
+            return
+        oldest = ours[kept - 1].step
+        damaged = [s for s in self._named(_DAMAGED) if s.step < oldest and self._is_ours(s)]
+        for saved in ours[kept:] + damaged:
+            self.delete(self.path / saved.name)
 
-    def _probe(self, token: str, make: bool) -> None:
-        probe = self.path / f".probe-{token}"
+    def delete(self, folder: Path) -> None:
+        """Renames it first, since half deleted it must not look complete, or be published."""
+        if _rename(folder, trash := self.draft(0, 0, token())):
+            shutil.rmtree(trash, ignore_errors=True)
+
+    def _named(self, pattern: re.Pattern[str]) -> list[Saved]:
+        names = filter(None, map(pattern.fullmatch, os.listdir(self.path)))
+        return [Saved(int(name[1]), name[0]) for name in names]
+
+    def _is_ours(self, saved: Saved) -> bool:
+        return self._is_marked(saved, _INHERITED) or self._writer(saved) == self.job
+
+    def _writer(self, saved: Saved) -> str | None:
         try:
-            if make:
-                self.path.mkdir(parents=True, exist_ok=True)
-                probe.touch()
-            probe.stat()
-        except OSError as error:
-            raise RestartAbort(
-                f"checkpoint_dir={str(self.path)!r} must be one directory that every rank can "
-                f"write to: {error}"
-            ) from error
+            return Summary.read(self.path / saved.name).job
+        except LaterFormat:
+            return ""
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+
+    def _is_marked(self, saved: Saved, how: str) -> bool:
+        return os.path.exists(self._mark(saved, how))
+
+    def _mark(self, saved: Saved, how: str) -> Path:
+        return self.path / saved.name / f".{how}-by-{self.job}"
 
 
-def _name(path: Path, part: int) -> str:
-    return f"part{part}.{dotted(path)}" if part else dotted(path)
+def token() -> str:
+    return os.urandom(4).hex()
 
 
-def _whole(name: str, tensor: torch.Tensor) -> dcp.Block:
-    return dcp.Block(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
+def _rename(old: Path, new: Path) -> bool:
+    try:
+        old.rename(new)
+    except OSError:
+        return False
+    return True
 
 
-def _block(path: Path, entry: Entry, weight: torch.Tensor) -> dcp.Block:
-    copy = weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    offset = entry.share.box(entry.shape).offset
-    return dcp.Block(_name(path, entry.share.family.part), entry.shape, offset, copy)
-
-
-def _buffers(metadata: Metadata, modules: set[object]) -> list[dcp.Block]:
-    """They are in the local state too.
-
-    Under their own names, a plain `dcp.load` finds a whole model.
-    """
-    local_state = metadata.local_state or {}
-    values = {path: codec.decode(data) for path, data in local_state.items() if path[0] in modules}
-    return [
-        _whole(_name(path, metadata.rank), value.cpu())
-        for path, value in values.items()
-        if isinstance(value, torch.Tensor)
-    ]
-
-
-def _sync(folder: Folder) -> None:
+def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

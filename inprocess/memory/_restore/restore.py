@@ -1,6 +1,8 @@
 """Gives this rank's objects the newest whole step: from memory, or else from a checkpoint."""
 
+import functools
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from inprocess.exception import RestartAbort
@@ -8,6 +10,7 @@ from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects, encode, mismatch
 from inprocess.memory._capture.records import Metadata, Path
 from inprocess.memory._capture.targets import Target, targets
+from inprocess.memory._checkpoints.directory import Directory
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._replication.peers import Peers
 from inprocess.memory._replication.placement import Placement
@@ -16,7 +19,7 @@ from inprocess.memory._restore.search import Find, Quality, Search, Wants, inven
 from inprocess.memory._restore.transfer import Transfer
 
 if TYPE_CHECKING:
-    from inprocess.memory._checkpoints.directory import Checkpoint, Directory
+    from inprocess.memory._checkpoints.checkpoint import Checkpoint
 
 _log = logging.getLogger("inprocess")
 
@@ -40,15 +43,15 @@ class Restore:
         self._wants = Wants(objects, cache.as_built(objects.given, encode(self._fresh.others)))
 
     def run(self, saver: Saver) -> Start:
-        search, directory = self._search(), saver.directory
-        saved = saver.newest(patient=not search.best)
+        search = self._search()
         step = search.best.catalogue.generation.step if search.best else None
         if search.best:  # Even if it is not used, since spares that were called in are waiting.
             self._from_memory(search, search.best)
-        if directory and saved is not None and (step is None or saved > step):
-            self._from_disk(search, directory.open(step := saved))
-        elif step is None and not self._never_began(search):
-            raise RestartAbort(_loss_message(search, directory))
+        launch = self._never_began(search) and _furthest(search) is None
+        if load := saver.read_newest(functools.partial(self._read, search), launch, above=step):
+            step = load()
+        elif step is None and (_furthest(search) or not self._never_began(search)):
+            raise RestartAbort(_loss_message(search, saver.directory))
         elif search.best:
             self._report(search, search.best)
         hosts = [entry.host for entry in search.inventories[: self._placement.size]]
@@ -87,7 +90,8 @@ class Restore:
             {p: t.wrap(blocks[p]) for p, t in wanted.items()}, find.metadata.local_state
         )
 
-    def _from_disk(self, search: Search, checkpoint: "Checkpoint") -> None:
+    def _read(self, search: Search, checkpoint: "Checkpoint") -> Callable[[], int]:
+        """Returns the function that loads what was read, for when no rank has found damage."""
         rank, summary = self._peers.rank, checkpoint.summary
         parts, size = summary.replica_size, summary.world_size
         for name, thing in self._objects.given.items() if size != self._placement.size else ():
@@ -104,12 +108,21 @@ class Restore:
             local_state, _ = search.make_up(rank, None, donors, parts, new=True)
         wanted = self._targets(Metadata(first.generation, rank, local_state, entries=first.entries))
         blocks = checkpoint.weights(wanted)
-        self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, local_state)
+
+        def load() -> int:
+            self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, local_state)
+            self._report_checkpoint(search, checkpoint)
+            return summary.step
+
+        return load
+
+    def _report_checkpoint(self, search: Search, checkpoint: "Checkpoint") -> None:
         resumed = f"from the checkpoint {checkpoint.folder}"
         if self._never_began(search) and not any(i.holdings for i in search.inventories):
             self._say(f"resuming {resumed}.")
         else:
-            self._say(f"{_cause(search)}. Resuming {resumed}: {_loss(search, summary.step)}.")
+            loss = _loss(search, checkpoint.summary.step)
+            self._say(f"{_cause(search)}. Resuming {resumed}: {loss}.")
 
     def _targets(self, metadata: Metadata) -> dict[Path, Target]:
         parts, size = metadata.generation.parts, metadata.generation.size
@@ -159,10 +172,14 @@ def _cause(search: Search) -> str:
     )
 
 
-def _loss_message(search: Search, directory: "Directory | None") -> str:
+def _loss_message(search: Search, directory: Directory | None) -> str:
     furthest = _furthest(search)
     when = "After a restart" if furthest is None else f"After step {furthest}"
-    fallback = f"{directory.path} holds none yet" if directory else "pass checkpoint_dir="
+    fallback = (
+        f"{directory.path} holds none yet that is this job's"
+        if directory
+        else "pass checkpoint_dir="
+    )
     return (
         f"{when}, {_cause(search)}. There is no checkpoint to fall back on: {fallback}. "
         "Against faults in the update itself, pass snapshot=True."

@@ -1,0 +1,72 @@
+"""`inprocess.json`, which describes a checkpoint and holds its checksums."""
+
+import zlib
+from pathlib import Path
+
+import msgspec
+
+VERSION = 2
+NAME = "inprocess.json"
+_CHUNK = 1 << 22
+
+
+class Damaged(Exception):
+    """A checkpoint's files are not as they were written."""
+
+
+class LaterFormat(Exception):
+    """A later release wrote the checkpoint, so it is not damaged and must not be passed over."""
+
+
+class Checksum(msgspec.Struct, frozen=True):
+    """The length and the CRC-32 of a file."""
+
+    size: int
+    crc32: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        size = crc = 0
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK):
+                size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+        return cls(size, crc)
+
+    def check(self, path: Path) -> None:
+        """Raises `ValueError` unless the file is as it was written."""
+        if (size := path.stat().st_size) != self.size:
+            raise ValueError(f"{path.name} has {size} bytes, but was written with {self.size}")
+        if self.of(path) != self:
+            raise ValueError(f"{path.name} does not match its checksum")
+
+
+class _Version(msgspec.Struct, frozen=True):
+    """What every version of a summary has."""
+
+    version: int
+
+
+class Summary(_Version, frozen=True):
+    """The contents of the file. Format 1 lacks the fields that have defaults."""
+
+    step: int
+    world_size: int
+    replica_size: int
+    job: str = ""
+    files: dict[str, Checksum] = {}
+    crc32: int = 0
+    """Of this summary's compact JSON, with 0 in this field."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary":
+        text = (folder / NAME).read_bytes()
+        if (version := msgspec.json.decode(text, type=_Version).version) > VERSION:
+            raise LaterFormat(f"its format is version {version}; this release reads 1 to {VERSION}")
+        summary = msgspec.json.decode(text, type=cls)
+        if (version != 1 or summary.files) and summary != summary.sealed():
+            raise ValueError(f"{NAME} does not match its checksum")
+        return summary
+
+    def sealed(self) -> "Summary":
+        blank = msgspec.json.encode(msgspec.structs.replace(self, crc32=0))
+        return msgspec.structs.replace(self, crc32=zlib.crc32(blank))

@@ -1,0 +1,93 @@
+"""Writes this rank's part of each checkpoint, on a thread."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from inprocess import _text
+from inprocess._os.threads import poll
+from inprocess._torch.checkpoints import Block
+from inprocess._watchdog.interrupt import history
+from inprocess.memory._capture.records import Share
+from inprocess.memory._capture.snapshot import Snapshot
+from inprocess.memory._checkpoints import checkpoint
+from inprocess.memory._checkpoints.directory import Directory
+from inprocess.memory._checkpoints.draft import Draft
+from inprocess.memory._checkpoints.owner import Owner
+from inprocess.memory._checkpoints.summary import VERSION, Summary
+
+_LONGEST_WRITE = 1800.0
+
+_log = logging.getLogger("inprocess")
+
+
+class Writing:
+    """One rank's part of one checkpoint, on its way to the disk. It outlives a restart."""
+
+    def __init__(self, step: int, write: Callable[[], None]) -> None:
+        self._step, self._done = step, False
+        threading.Thread(target=self._run, args=[write], name="inprocess-save", daemon=True).start()
+
+    def wait(self) -> bool:
+        """Returns whether it ended. Polled, because an interrupt can break a lock."""
+        if not poll(lambda: self._done, _LONGEST_WRITE, 0.002):
+            late = f"step {self._step} is not written after {_LONGEST_WRITE:g} s"
+            _log.error("inprocess: the checkpoint of %s.", late)
+        return self._done
+
+    def _run(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except Exception as error:
+            # Torch's writer hides a full disk behind an error of its own.
+            cause = next((e for e in history(error) if isinstance(e, OSError)), None)
+            failed = f"step {self._step} failed: {_text.exception(cause or error)}"
+            _log.error("inprocess: the checkpoint of %s.", failed, exc_info=not cause)
+        finally:
+            self._done = True
+
+
+class Writer:
+    """Writes one attempt's checkpoints, and clears up after those that fail."""
+
+    def __init__(self, directory: Directory, owner: Owner, suffix: str) -> None:
+        """`suffix` ends the names of the drafts, and is the same on all ranks."""
+        self._directory, self._owner, self._suffix = directory, owner, suffix
+        self._failed: list[Draft] = []
+
+    def save(self, snapshot: Snapshot, others: set[Share], modules: set[object]) -> Writing:
+        """Copies all but the shares that `others` write, and starts to write the copy."""
+        blocks = checkpoint.blocks(snapshot, others, modules)
+        generation, directory = snapshot.metadata.generation, self._directory
+        step, attempt = generation.step, generation.attempt
+        summary = Summary(VERSION, step, generation.size, generation.parts, directory.job)
+        draft = Draft(directory.draft(step, attempt, self._suffix), snapshot.metadata.rank, summary)
+        return Writing(step, lambda: self._write(draft, attempt, blocks))
+
+    def _write(self, draft: Draft, attempt: int, blocks: list[Block]) -> None:
+        directory, step = self._directory, draft.summary.step
+        self._owner.occupy(directory.path)
+        self._make_room()
+        try:
+            if not draft.write(blocks):
+                return
+            directory.publish(draft.folder, step)
+        except Exception:
+            self._failed.append(draft)
+            draft.abandon()
+            with contextlib.suppress(OSError):
+                directory.sweep(attempt, 0)
+            raise
+        directory.sweep(attempt, step)
+        if self._owner.kept:
+            directory.prune(step, self._owner.kept)
+
+    def _make_room(self) -> None:
+        """Deletes the drafts that an earlier job left, or that a read-only directory kept."""
+        self._failed = [draft for draft in self._failed if os.path.exists(draft.folder)]
+        for draft in self._failed:
+            draft.withdraw()
+        while self._owner.leftovers:
+            self._directory.delete(self._owner.leftovers.pop())
