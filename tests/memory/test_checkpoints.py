@@ -163,8 +163,9 @@ def small(me, call, **options):
     )
 
 
-def test_checkpoint_of_format_1_still_opens(run, folder):
-    shutil.copytree(Path(__file__).with_name("format-1"), folder)
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoint_of_each_format_still_opens(run, folder, version):
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), folder)
     start, seen, values = run(lambda *args: small(*args, checkpoint_dir=folder), 1).returned[0]
     assert (start, seen) == (2, [0, 1, 2, 3])
     assert values == pytest.approx(run(small, 1).returned[0][2])

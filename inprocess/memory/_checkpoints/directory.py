@@ -12,9 +12,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from inprocess.memory._checkpoints.summary import NAME, LaterFormat, Summary
+from inprocess.memory._checkpoints import summary
 
 _CHECKPOINT = re.compile(r"step-(0|[1-9]\d*)(?:-[0-9a-f]{8})?")
 _DAMAGED = re.compile(r"step-(\d+)\.damaged-[0-9a-f]{8}")
@@ -40,7 +38,7 @@ class Directory:
         written = {}
         for saved in self._named(_CHECKPOINT):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                written[saved] = (self.path / saved.name / NAME).stat().st_mtime_ns
+                written[saved] = (self.path / saved.name / summary.NAME).stat().st_mtime_ns
         return sorted(written, key=lambda saved: (saved.step, written[saved]), reverse=True)
 
     def usable(self) -> list[Saved]:
@@ -49,10 +47,12 @@ class Directory:
 
     def unattributed(self) -> list[Saved]:
         """The folders that are named as checkpoints, but whose summary is missing or damaged."""
-        return [saved for saved in self._named(_CHECKPOINT) if self._writer(saved) is None]
+        return [s for s in self._named(_CHECKPOINT) if summary.is_damaged(self.path / s.name)]
 
     def adopt(self, found: list[Saved], shared: bool) -> None:
         """Marks what a launch has found. It is `shared` with a job that is still running."""
+        with contextlib.suppress(OSError):
+            found = found + self._named(_DAMAGED)
         for saved in found:
             with contextlib.suppress(OSError):
                 self._mark(saved, _BORROWED if shared else _INHERITED).touch()
@@ -106,15 +106,8 @@ class Directory:
         return [Saved(int(name[1]), name[0]) for name in names]
 
     def _is_ours(self, saved: Saved) -> bool:
-        return self._is_marked(saved, _INHERITED) or self._writer(saved) == self.job
-
-    def _writer(self, saved: Saved) -> str | None:
-        try:
-            return Summary.read(self.path / saved.name).job
-        except LaterFormat:
-            return ""
-        except (OSError, ValueError, msgspec.DecodeError):
-            return None
+        written_by = summary.author(self.path / saved.name)
+        return written_by == self.job or self._is_marked(saved, _INHERITED)
 
     def _is_marked(self, saved: Saved, how: str) -> bool:
         return os.path.exists(self._mark(saved, how))

@@ -46,6 +46,12 @@ class _Version(msgspec.Struct, frozen=True):
     version: int
 
 
+class _Author(msgspec.Struct, frozen=True):
+    """The field that says whose a checkpoint is."""
+
+    job: str = ""
+
+
 class Summary(_Version, frozen=True):
     """The contents of the file. Format 1 lacks the fields that have defaults."""
 
@@ -70,3 +76,20 @@ class Summary(_Version, frozen=True):
     def sealed(self) -> "Summary":
         blank = msgspec.json.encode(msgspec.structs.replace(self, crc32=0))
         return msgspec.structs.replace(self, crc32=zlib.crc32(blank))
+
+
+def author(folder: Path) -> str:
+    """The id of the job that wrote a checkpoint, even a damaged one, or "" if that is unknown."""
+    try:
+        return msgspec.json.decode((folder / NAME).read_bytes(), type=_Author).job
+    except (OSError, ValueError, msgspec.DecodeError):
+        return ""
+
+
+def is_damaged(folder: Path) -> bool:
+    """Whether a checkpoint's summary is missing, or not as it was written."""
+    try:
+        Summary.read(folder)
+    except (LaterFormat, OSError, ValueError, msgspec.DecodeError) as error:
+        return not isinstance(error, LaterFormat)
+    return False
