@@ -2,6 +2,7 @@
 
     inprocess run --nproc 4 examples/char_lm.py            # train
     inprocess run --nproc 4 examples/char_lm.py --faults   # with an exception, a kill and a hang
+    inprocess verify --nproc 4 examples/char_lm.py         # check that faults change nothing
 
 The text is the Python language reference that ships with Python, or your own with --text.
 """
@@ -20,6 +21,7 @@ from torch import nn
 import inprocess
 
 CONTEXT, GLOBAL_BATCH = 48, 48
+history: list[str] = []  # Outside the function, so it lasts as long as this process does.
 
 
 class CharLM(nn.Module):
@@ -33,22 +35,8 @@ class CharLM(nn.Module):
         return self.head(self.rnn(self.embed(text))[0])
 
 
-class History:
-    """Anything with these two methods can be remembered."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def state_dict(self) -> dict[str, list[str]]:
-        return {"lines": self.lines}
-
-    def load_state_dict(self, state: dict[str, list[str]]) -> None:
-        self.lines = state["lines"]
-
-
-def my_share(text: torch.Tensor, step: int) -> torch.Tensor:
+def my_share(text: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """A step's global batch is the same at any world size; each rank takes its part."""
-    generator = torch.Generator().manual_seed(step)
     starts = torch.randint(len(text) - CONTEXT, (GLOBAL_BATCH, 1), generator=generator)
     return text[starts[dist.get_rank() :: dist.get_world_size()] + torch.arange(CONTEXT + 1)]
 
@@ -61,16 +49,17 @@ def train(call: inprocess.CallWrapper, text: torch.Tensor, args: argparse.Namesp
     model = CharLM()
     with call.disable_hang_protection():  # The first optimizer takes seconds to import.
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    model, history = nn.parallel.DistributedDataParallel(model), History()
+    model = nn.parallel.DistributedDataParallel(model)
+    generator = torch.Generator().manual_seed(0)
     memory = call.remember(
-        model=model, optimizer=optimizer, history=history, checkpoint_dir=args.checkpoints
+        model=model, optimizer=optimizer, generator=generator, checkpoint_dir=args.checkpoints
     )
-    history.lines.append(describe_attempt(call, memory.step))
+    history.append(describe_attempt(call, memory.step))
 
     for step in range(memory.step, args.steps):
         if args.faults:
             misbehave(call, step, args.steps)
-        batch = my_share(text, step)
+        batch = my_share(text, generator)
         logits = model(batch[:, :-1])
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
@@ -80,7 +69,7 @@ def train(call: inprocess.CallWrapper, text: torch.Tensor, args: argparse.Namesp
         if dist.get_rank() == 0 and (step % 50 == 0 or step + 1 == args.steps):
             print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
     if dist.get_rank() == 0:
-        print("", *history.lines, sep="\n")
+        print("", *history, sep="\n")
 
 
 def describe_attempt(call: inprocess.CallWrapper, step: int) -> str:

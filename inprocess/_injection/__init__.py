@@ -1,1 +1,1 @@
-"""Faults on request. Nothing here is imported unless the option `inject` is set."""
+"""Faults on request. Nothing here is imported but for the option `inject`, and `verify`."""

@@ -10,6 +10,7 @@ from inprocess.cli.drain import drain
 from inprocess.cli.report import report
 from inprocess.cli.run import run
 from inprocess.cli.status import status
+from inprocess.cli.verify import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -23,5 +24,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in run, status, drain, report, doctor:
+for command in run, verify, status, drain, report, doctor:
     main.add_command(command)

@@ -1,4 +1,4 @@
-"""One process that `inprocess run` starts, and the end of all that it leaves behind."""
+"""One process that a command starts, and the end of all that it leaves behind."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -23,13 +24,20 @@ class Child:
     """A rank's process, with the file in which it reports its status."""
 
     def __init__(
-        self, command: list[str], environ: Mapping[str, str], file: Path, mask: Iterable[int]
+        self,
+        command: list[str],
+        environ: Mapping[str, str],
+        file: Path,
+        mask: Iterable[int],
+        output: IO[bytes] | None = None,
     ) -> None:
         self.rank, self.replaces = int(environ.get("RANK") or 0), variables.REPLACES in environ
         self.started = time.monotonic()
         self.process = subprocess.Popen(
             command,
             env={**environ, variables.STATUS_FILE: str(file)},
+            stdout=output,
+            stderr=output,
             start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice.
             preexec_fn=functools.partial(_follow_parent, os.getpid(), mask),
         )

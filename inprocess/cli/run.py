@@ -46,7 +46,7 @@ def run(
     if inject:
         os.environ["INPROCESS_INJECT"] = ";".join(inject)
     try:
-        environs = _whole_job(nproc) if nproc else [_one_rank()]
+        environs = whole_job(nproc) if nproc else [_one_rank()]
         if plan := from_environment(os.environ)[0].get("inject"):
             from inprocess._text.fault_plan import parse
 
@@ -65,7 +65,8 @@ def run(
     sys.exit(code)
 
 
-def _whole_job(nproc: int) -> list[dict[str, str]]:
+def whole_job(nproc: int) -> list[dict[str, str]]:
+    """The environment of each rank of a job on this host."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_NUM_THREADS": "1"} if nproc > 1 else {})
