@@ -14,6 +14,8 @@ STATUS_FILE = "_INPROCESS_STANDING_FILE"
 KEPT = "_INPROCESS_KEPT"
 REPLACES = "_INPROCESS_REPLACES"
 """For a replacement, the file in which its launcher keeps the job's address."""
+VERIFY = "_INPROCESS_VERIFY"
+"""From `inprocess verify`, the plan of the run."""
 
 
 @attrs.frozen

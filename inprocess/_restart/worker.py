@@ -5,6 +5,8 @@ import functools
 import os
 from typing import Any
 
+import attrs
+
 from inprocess import abort
 from inprocess._backends import BACKENDS
 from inprocess._backends.backend import Host
@@ -12,7 +14,7 @@ from inprocess._backends.groups import ProcessGroups
 from inprocess._backends.unwaited import UnwaitedCollectives
 from inprocess._diagnostics.blame import Evidence
 from inprocess._diagnostics.leaks import Leaks
-from inprocess._launch.variables import MOST_RANKS
+from inprocess._launch.variables import MOST_RANKS, VERIFY
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.rendezvous import TooLate
 from inprocess._membership.transport.session import Session
@@ -83,6 +85,8 @@ class _Worker:
     """
 
     def __init__(self, setup: Setup, function: Function, stack: contextlib.ExitStack) -> None:
+        if plan := os.environ.get(VERIFY):
+            setup, function = self._verified(plan, setup, function)
         self._setup, self._config, self._function, self._stack = (
             setup,
             setup.config,
@@ -122,6 +126,16 @@ class _Worker:
                 )
             )
         self.loop = self._build_loop()
+
+    def _verified(self, plan: str, setup: Setup, function: Function) -> tuple[Setup, Function]:
+        from inprocess._verification.verifier import Verifier
+
+        verifier = Verifier(plan)
+        config, hooks = verifier.with_config(setup.config), verifier.with_hooks(setup.hooks)
+        setup = attrs.evolve(
+            setup, config=config, hooks=hooks, rules=verifier.with_rules(setup.rules)
+        )
+        return setup, verifier.around(function, lambda: self._memory.objects())
 
     def _add_participants(self) -> None:
         stack, config, me, interrupter = self._stack, self._config, self._me, self._interrupter

@@ -83,6 +83,11 @@ class MemoryKeeper(Participant):
         self._recorder.start(self._threads)
         return Memory(self._recorder)
 
+    def objects(self) -> Objects:
+        """What this attempt has passed to `remember`."""
+        assert self._recorder
+        return self._recorder.objects
+
     @property
     def has_snapshots(self) -> bool:
         return bool(self._cache.snapshots())

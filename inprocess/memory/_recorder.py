@@ -140,6 +140,10 @@ class Recorder:
             self._saver.save(self._snapshot, self._theirs, self._objects)
 
     @property
+    def objects(self) -> Objects:
+        return self._objects
+
+    @property
     def is_mid_update(self) -> bool:
         return self._updates > 0
 
