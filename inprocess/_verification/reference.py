@@ -18,41 +18,41 @@ from inprocess.memory._capture import codec
 from inprocess.memory._capture.objects import GLOBAL_GENERATORS, Leaves, encode
 from inprocess.memory._capture.records import Path, dotted
 
+_LAST_BITS = 16
+
 _Index = dict[Path, str]
 """The file that holds each value. Its name is a hash, so replicas store their weights once."""
 
 
 class Reference:
-    """One rank's states in the first run."""
+    """One rank's states in the first run, on `size` ranks."""
 
-    def __init__(self, folder: Folder, rank: int) -> None:
-        self._folder, self._rank = folder, rank
+    def __init__(self, folder: Folder, rank: int, size: int, tolerance: float) -> None:
+        self._folder, self._rank, self._tolerance = folder, rank, tolerance
+        self._reordered = size > 2 and tolerance > 0  # A sum of two has only one order.
 
     def store(self, step: int, leaves: Leaves) -> None:
-        index: _Index = {}
-        for path, data in _encoded(leaves):
-            index[path] = _hash(data)
-            if not (file := self._folder / index[path]).exists():
-                files.replace(file, lambda new, data=data: new.write_bytes(data))  # type: ignore[misc]
-        self._index(step).write_bytes(msgspec.msgpack.encode(index))
+        index = {path: self._put(data) for path, data in _encoded(leaves)}
+        self._index_file(step).write_bytes(msgspec.msgpack.encode(index))
 
-    def compare(
-        self, step: int, leaves: Leaves, tolerance: "Tolerance"
-    ) -> tuple[list[Difference], float]:
+    def compare(self, step: int, leaves: Leaves) -> tuple[list[Difference], float]:
         """Returns the differences, and the largest relative one that counts as rounding.
 
         A weight that differs by rounding is given the first run's value. Otherwise the optimizer
         would amplify it from step to step, until no tolerance could tell it from lost state.
         """
-        index = msgspec.msgpack.decode(self._index(step).read_bytes(), type=_Index)
+        index, comparison = self._index(step), _Comparison(self._tolerance)
+        earlier = self._index(step - 1) if self._reordered and step > 1 else {}
+        precision = _gradient_precision(leaves)
         found: dict[Path, str | None] = {}
-        comparison = _Comparison(tolerance)
         for path, data in _encoded(leaves):
             if (name := index.pop(path, None)) is None:
                 found[path] = "the first run has no such key"
             elif name != _hash(data):
-                first = codec.decode((self._folder / name).read_bytes())
-                found[path] = comparison.of(first, codec.decode(data))
+                first, now = self._get(name), codec.decode(data)
+                coarse = precision and path in leaves.weights and path in earlier
+                slack = _slack(self._get(earlier[path]), first, precision) if coarse else None
+                found[path] = comparison.of(first, now, slack)
                 if not found[path] and path in leaves.weights:
                     tensors.local(leaves.weights[path]).copy_(first)
         found |= dict.fromkeys(index, "only the first run has this key")
@@ -63,58 +63,78 @@ class Reference:
         ]
         return differences, comparison.rounding
 
-    def _index(self, step: int) -> Folder:
+    def _put(self, data: bytes) -> str:
+        if not (file := self._folder / _hash(data)).exists():
+            files.replace(file, lambda new: new.write_bytes(data))
+        return file.name
+
+    def _get(self, name: str) -> Any:
+        return codec.decode((self._folder / name).read_bytes())
+
+    def _index(self, step: int) -> _Index:
+        return msgspec.msgpack.decode(self._index_file(step).read_bytes(), type=_Index)
+
+    def _index_file(self, step: int) -> Folder:
         return self._folder / f"rank{self._rank}-step{step}"
 
 
-class Tolerance:
-    """How far two floating-point values may differ, relative to the largest in their tensor."""
+def _gradient_precision(leaves: Leaves) -> float:
+    """The relative size of the last bit, if some gradients are summed in 16 bits, or else 0."""
+    kinds = {weight.dtype for weight in leaves.weights.values() if weight.requires_grad}
+    return max((torch.finfo(kind).eps for kind in kinds if kind.itemsize == 2), default=0.0)
 
-    def __init__(self, relative: float, size: int) -> None:
-        self._relative = relative
-        self._reordered = size > 2 and relative > 0  # A sum of two has only one order.
 
-    def of(self, dtype: torch.dtype) -> float:
-        """A 16-bit number cannot differ by less than its last bit."""
-        return max(self._relative, 2 * torch.finfo(dtype).eps * self._reordered)
+def _slack(before: Tensor, after: Tensor, precision: float) -> Tensor | None:
+    """What 16-bit sums can do to each value: flip its last bit, and change the step a little.
+
+    One tolerance that is wide enough for that would hide a lost optimizer.
+    """
+    if before.shape != after.shape or not after.is_floating_point():
+        return None
+    change = (after.double() - before.double()).abs().max()
+    return torch.finfo(after.dtype).eps * after.double().abs() + _LAST_BITS * precision * change
 
 
 class _Comparison:
     """Compares values of any kind that can be remembered."""
 
-    def __init__(self, tolerance: Tolerance) -> None:
+    def __init__(self, tolerance: float) -> None:
         self.rounding, self._tolerance = 0.0, tolerance
 
-    def of(self, first: Any, now: Any) -> str | None:
+    def of(self, first: Any, now: Any, slack: Tensor | None = None) -> str | None:
         """Says how `now` differs, if it does by more than rounding."""
         if type(first) is not type(now):
             return f"{_show(now)}, not {_show(first)}"
         if isinstance(first, Mapping):
-            same_keys = first.keys() == now.keys()
-            return self._of_all((first[k], now[k]) for k in first) if same_keys else "other keys"
+            return self._of_items(first, now, first) if first.keys() == now.keys() else "other keys"
         if hasattr(first, "shape"):
-            return self._of_tensors(torch.as_tensor(first), torch.as_tensor(now))
+            return self._of_tensors(torch.as_tensor(first), torch.as_tensor(now), slack)
         if isinstance(first, Sequence) and not isinstance(first, str | bytes):
             if len(first) != len(now):
                 return f"{len(now)} items, not {len(first)}"
-            return self._of_all(zip(first, now, strict=True))
+            return self._of_items(first, now, range(len(first)))
         if isinstance(first, float):
-            same = not self._of_tensors(*torch.tensor([first, now], dtype=torch.float64))
+            pair = torch.tensor([first, now], dtype=torch.float64, device="cpu")
+            same = not self._of_tensors(pair[0], pair[1], None)
         else:
             same = first == now
         if same:
             return None
         return "other bytes" if isinstance(first, bytes) else f"{_show(now)}, not {_show(first)}"
 
-    def _of_all(self, pairs: Iterable[tuple[Any, Any]]) -> str | None:
-        return next(filter(None, (self.of(*pair) for pair in pairs)), None)
+    def _of_items(self, first: Any, now: Any, keys: Iterable[object]) -> str | None:
+        for key in keys:
+            if how := self.of(first[key], now[key]):
+                return f"[{_show(key)}]{'' if how.startswith('[') else ' '}{how}"
+        return None
 
-    def _of_tensors(self, first: Tensor, now: Tensor) -> str | None:
+    def _of_tensors(self, first: Tensor, now: Tensor, slack: Tensor | None) -> str | None:
         if (first.dtype, first.shape) != (now.dtype, now.shape):
             return f"{_layout(now)}, not {_layout(first)}"
         if first.is_floating_point() or first.is_complex():
             relative = _relative_difference(first, now)
-            if relative <= self._tolerance.of(first.dtype):
+            within = slack is not None and ((first.double() - now.double()).abs() <= slack).all()
+            if within or relative <= self._tolerance:
                 self.rounding = max(self.rounding, relative)
                 return None
             how = f"off by {relative:.1e} of its largest value"

@@ -20,7 +20,7 @@ from inprocess._text import fault_plan
 from inprocess._verification import records
 from inprocess._verification.policy import WithOneSpare
 from inprocess._verification.records import Plan
-from inprocess._verification.reference import Reference, Tolerance
+from inprocess._verification.reference import Reference
 from inprocess.call import CallWrapper
 from inprocess.compose import Step
 from inprocess.config import FaultToleranceConfig
@@ -30,6 +30,7 @@ from inprocess.memory import Memory
 from inprocess.memory._capture.objects import Objects
 from inprocess.rank_assignment._chain import Chain
 from inprocess.rank_assignment._layout import Layout
+from inprocess.state import State
 
 Function = Callable[[CallWrapper], Any]
 
@@ -51,12 +52,12 @@ class Verifier:
         return attrs.evolve(config, **changes | {"journal_dir": str(self._plan.journal)})
 
     def with_hooks(self, given: Mapping[str, tuple[Step, ...]]) -> dict[str, tuple[Step, ...]]:
-        """The plan's faults count against none of the script's limits, and any other ends it."""
+        """The plan's faults count against none of the script's limits."""
         hooks = {
             name: tuple(s for s in steps if not isinstance(s, RetryController | FaultCounter))
             for name, steps in given.items()
         }
-        hooks["initialize"] = RetryController(len(self._plan.faults) + 1), *hooks["initialize"]
+        hooks["initialize"] = self._stop_if_unplanned, *hooks["initialize"]
         return hooks
 
     def with_rules(self, rules: Rules) -> Rules:
@@ -68,6 +69,11 @@ class Verifier:
         """`objects` returns what the attempt remembers."""
         return lambda call: _Attempt(self._plan, call, objects).run(function)
 
+    def _stop_if_unplanned(self, state: State) -> None:
+        """The command reads of this restart in the journal, and ends the run."""
+        if state.iteration > len(self._plan.faults):
+            _await_end()
+
 
 class _Attempt:
     """One call of the function on one rank."""
@@ -75,7 +81,7 @@ class _Attempt:
     def __init__(self, plan: Plan, call: CallWrapper, objects: Callable[[], Objects]) -> None:
         self._plan, self._call, self._objects = plan, call, objects
         self._rank, self._size = call.state.rank, call.state.active_world_size or 0
-        self._reference = Reference(Path(plan.reference), self._rank)
+        self._reference = Reference(Path(plan.reference), self._rank, self._size, plan.tolerance)
         self._memory: Memory | None = None
         self._updates = 0
 
@@ -114,8 +120,7 @@ class _Attempt:
             if self._plan.is_reference:
                 self._reference.store(step, leaves)
             else:
-                tolerance = Tolerance(self._plan.tolerance, self._size)
-                differences, rounding = self._reference.compare(step, leaves, tolerance)
+                differences, rounding = self._reference.compare(step, leaves)
         del leaves
         commit()
         self._updates = 0
@@ -144,12 +149,16 @@ class _Attempt:
             faults.inject(fault_plan.Fault(kind, kind), attempt)
 
     def _stop(self, why: str) -> NoReturn:
-        """Waits for the command to end this process."""
         self._tell(records.Stopped, why=why)
         with self._call.disable_hang_protection():
-            while True:
-                time.sleep(1)
+            _await_end()
 
     def _tell(self, kind: type[records.Event], **fields: Any) -> None:
         event = kind(attempt=self._call.iteration, rank=self._rank, size=self._size, **fields)
         records.append(self._plan, event)
+
+
+def _await_end() -> NoReturn:
+    """Waits for the command to kill this process. Were the command killed, the kernel would."""
+    while True:
+        time.sleep(1)

@@ -12,7 +12,7 @@ from inprocess.cli._wording import counted
 FEWEST_COMMITS = 3
 """One before the faults, one that they strike, and one that shows what they did."""
 
-_SHOWN_KEYS, _SHOWN_LINES = 6, 25
+_SHOWN_KEYS, _SHOWN_LINES = 6, 40
 _FAULTS = {
     "exception": "an exception",
     "kill": "a kill that a spare fills",

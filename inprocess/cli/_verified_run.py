@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from inprocess._launch import variables
-from inprocess._reporting.history import histories
+from inprocess._reporting.history import History, histories
 from inprocess._reporting.records import Reader
 from inprocess._verification import records
 from inprocess._verification.records import Event, Plan
@@ -31,12 +31,13 @@ class Run:
         self.plan, self.timed_out = plan, False
         self._output = Path(plan.folder, "output")
         self._events: list[Event] = []
+        self._histories: list[History] = []
         self.codes: dict[int, int] = {}
         """By launch rank, the exit codes of the processes that ended by themselves."""
 
     def execute(self, script: Sequence[str], timeout: float, show: Callable[[int], None]) -> None:
         """`show` is given the step reached. `timeout` limits the time with no news."""
-        Path(self.plan.folder).mkdir()
+        self.plan.journal.mkdir(parents=True)
         try:
             self._watch(self._start([sys.executable, "-u", *script]), timeout, show)
         finally:
@@ -60,7 +61,7 @@ class Run:
     def unplanned_ending(self) -> str | None:
         """What the journal says of the first fault that was not the plan's, or of the job's end."""
         fired = {event.attempt for event in self.events(records.Fired)}
-        for history in histories(Reader(self.plan.journal)) if self.plan.journal.exists() else ():
+        for history in self._histories:
             for restart in history.restarts:
                 if restart.ending.attempt not in fired:
                     return restart.ending.description
@@ -90,10 +91,8 @@ class Run:
         heard, failed_at = time.monotonic(), None
         while len(self.codes) < len(children) and not self._is_over():
             time.sleep(_LOOK_INTERVAL)
-            codes = {child.rank: child.process.poll() for child in children}
-            self.codes = {rank: code for rank, code in codes.items() if code is not None}
-            before, self._events, now = self._events, records.read(self.plan), time.monotonic()
-            if len(self._events) > len(before):
+            now = time.monotonic()
+            if self._look(children):
                 heard = now
             show(self.step)
             if self._has_failed():  # The others may wait for it, but get time to say why.
@@ -103,8 +102,17 @@ class Run:
                 self.timed_out = True
                 return
 
+    def _look(self, children: list[Child]) -> bool:
+        """Returns whether there is news. A fault is announced first, so its event is read last."""
+        codes = {child.rank: child.process.poll() for child in children}
+        self.codes = {rank: code for rank, code in codes.items() if code is not None}
+        self._histories = histories(Reader(self.plan.journal))
+        before, self._events = self._events, records.read(self.plan)
+        return len(self._events) > len(before)
+
     def _is_over(self) -> bool:
-        return self.is_complete or any(e.why == "idle" for e in self.events(records.Stopped))
+        idle = any(event.why == "idle" for event in self.events(records.Stopped))
+        return idle or self.is_complete or self.unplanned_ending() is not None
 
     def _has_failed(self) -> bool:
         fired = (self.plan.faults[event.attempt] for event in self.events(records.Fired))

@@ -139,9 +139,10 @@ def _faults(commits: int, size: int) -> tuple[Fault, ...]:
 def _passed(run: Run, size: int) -> str:
     plan, rounding = run.plan, max(event.rounding for event in run.events(Committed))
     closeness = f"to within {rounding:.1e}" if rounding else "bit for bit"
+    more = ", and more for sums in 16 bits" if rounding > plan.tolerance else ""
     lines = [
         f"Exact: {plan.commits} steps on {counted(size, 'rank')} equal a run with no fault, "
-        f"{closeness} (tolerance {plan.tolerance:g}), through",
+        f"{closeness} (tolerance {plan.tolerance:g}{more}), through",
         *(f"  - {_verdict.describe(fault)}" for fault in plan.faults),
     ]
     if size == 1:

@@ -166,6 +166,14 @@ def test_rounding_on_four_ranks_is_tolerated_and_does_not_grow(verify):
     assert code == 0, output
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(("setup", "wanted"), [("", 0), ("del kept['optimizer']", 1)])
+def test_rounding_in_16_bits_hides_no_lost_optimizer(verify, setup, wanted):
+    seed = "torch.manual_seed(0); torch.set_default_dtype(torch.bfloat16)"
+    code, output = verify(script(seed=seed, setup=setup), nproc=4)
+    assert code == wanted, output
+
+
 @pytest.mark.parametrize(("options", "wanted"), [([], 0), (["--tolerance=1e-9"], 1)])
 def test_tolerance(verify, options, wanted):
     before = "tally['x'] = 1 + 1e-7 * bool(call.iteration)"
