@@ -159,7 +159,7 @@ def _relative_difference(first: Tensor, now: Tensor) -> float:
 
 def _encoded(leaves: Leaves) -> Iterator[tuple[Path, bytes]]:
     for path, weight in leaves.weights.items():
-        yield path, codec.encode(tensors.local(weight), "cpu")
+        yield path, codec.encode(tensors.local(weight).cpu())
     yield from encode(leaves.others).items()
 
 

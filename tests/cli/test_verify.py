@@ -150,6 +150,7 @@ def test_state_that_is_left_out_is_found(verify, left_out):
     assert "is not passed to remember()" in output
 
 
+@pytest.mark.soak
 def test_state_that_only_a_new_process_lacks_is_found(verify):
     setup = "del kept['data']; data = globals().setdefault('outliving', data)"
     before = "saved = data.get_state()"
@@ -162,7 +163,7 @@ def test_state_that_only_a_new_process_lacks_is_found(verify):
 
 def test_rounding_on_four_ranks_is_tolerated_and_does_not_grow(verify):
     """The bias before the batch norm has a gradient of pure rounding, which Adam blows up."""
-    code, output = verify(script(), nproc=4)
+    code, output = verify(script(), "--commits=8", nproc=4)
     assert code == 0, output
 
 
@@ -200,16 +201,24 @@ SHAPES = {
         "lambda s: s.initial_rank // 2, lambda n: n == 2), ActivateAllRanks()]",
         "before": "assert dist.get_world_size() == 2",
     },
+    "a layout, with stages that have an optimizer each": {
+        "wrapper": "rank_assignment=Layout(pp=2)",
+        "seed": "torch.manual_seed(dist.get_rank())",
+        "parallel": "",
+    },
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(s, marks=[pytest.mark.soak] * ("optimizer" in s)) for s in SHAPES]
+)
 def test_other_shapes_of_script_pass(verify, shape):
     code, output = verify(script(**SHAPES[shape]), "--commits=5")
     assert code == 0, output
     assert f"Exact: {3 if 'short' in shape else 5} steps on 2 ranks" in output
 
 
+@pytest.mark.soak
 def test_one_active_rank_is_struck_only_by_the_exception(verify):
     code, output = verify(script(wrapper="rank_assignment=MaxActiveWorldSize(1)"), "--commits=3")
     assert code == 0, output
