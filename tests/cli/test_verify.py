@@ -152,11 +152,9 @@ def test_state_that_is_left_out_is_found(verify, left_out):
 
 @pytest.mark.soak
 def test_state_that_only_a_new_process_lacks_is_found(verify):
-    setup = "del kept['data']; data = globals().setdefault('outliving', data)"
-    before = "saved = data.get_state()"
-    update = "after = data.get_state(); data.set_state(saved); optimizer.step()"
-    commit = "data.set_state(after); memory.commit()"
-    code, output = verify(script(setup=setup, before=before, update=update, commit=commit))
+    setup = "seeds = globals().setdefault('outliving', {})"
+    before = "data.manual_seed(seeds.setdefault(step, len(seeds)))"
+    code, output = verify(script(setup=setup, before=before))
     assert code == 1, output
     assert "after a kill that a spare fills in step 6, the state first differs at step 6" in output
 
@@ -202,7 +200,7 @@ SHAPES = {
         "before": "assert dist.get_world_size() == 2",
     },
     "a layout, with stages that have an optimizer each": {
-        "wrapper": "rank_assignment=Layout(pp=2)",
+        "wrapper": "rank_assignment=inprocess.Layout(pp=2)",
         "seed": "torch.manual_seed(dist.get_rank())",
         "parallel": "",
     },
