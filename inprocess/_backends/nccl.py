@@ -59,7 +59,7 @@ class Nccl(Backend):
         self._aborts: dict[Any, Repeated] = {}
         self._aborted: set[Any] = set()
         """These need no shutdown, which would wait for torch's watchdog to write its reports."""
-        self._aborted_at = math.inf
+        self._aborted_at, self._left_to_abort = math.inf, False
         self._connector: Connector | None = None
         self._watcher, self._released = threading.Thread(), threading.Event()
         host.environment.set(FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
@@ -100,7 +100,7 @@ class Nccl(Backend):
             return False
         with self._lock:
             self._aborted_at = min(self._aborted_at, time.monotonic())
-            if self._connector and self._has_nccl2():
+            if self._connector and (self._has_nccl2() or self._connector.parents):
                 self._connector.defer_aborts()
             for task in (tasks := [*self._aborts.values(), *self._deferred()]):
                 task.repeat()
@@ -114,14 +114,14 @@ class Nccl(Backend):
         try:
             self._graphs.end_captures()
             # A shutdown would wait for a graph too, with no way to tell which.
-            if self._aborts and (aborted or self._graphs):
+            if self._aborts and (aborted or self._graphs or self._left_to_abort):
                 self._complete_aborts()
             if not self._host.device.error:
                 self._graphs.free(everything=False)
                 self._graphs.forget()
         finally:
             with self._lock:
-                self._aborts, self._aborted_at = {}, math.inf
+                self._aborts, self._aborted_at, self._left_to_abort = {}, math.inf, False
             poll(lambda: not self._watcher.is_alive(), _LONGEST_ABORT)
             if self._connector:
                 self._connector.release()
@@ -186,23 +186,29 @@ class Nccl(Backend):
         if not self._connector and host.config.interruptible_nccl_init and torch.version.cuda:
             self._connector = Connector(host.store)
             host.stack.enter_context(self._connector.installed())
-        wrapped(*args, **kwargs)
-        if ours := host.store():
+        ours = host.store()
+        if ours and self._connector and not ours.serves(args[0] if args else kwargs["store"]):
+            self._connector.has_outside_peers = True
+        wrapped(*args, **kwargs)  # In torch 2.16, this creates the communicator.
+        if ours:
             self.track(native)
-            if self._connector and not ours.serves(args[0] if args else kwargs["store"]):
-                self._connector.has_outside_peers = True
 
     def _shut_down(self, wrapped: Any, group: Any, args: Any, kwargs: Any) -> None:
-        """A shutdown waits for the group's kernels under a lock that the abort needs.
+        """Shuts a group down only if that cannot block, and else leaves it to the abort.
 
-        So this waits for them first, and leaves the group to the abort if there is to be one.
+        A shutdown waits for kernels and graphs, under a lock that the abort needs.
         """
         if not self._aborted.isdisjoint(natives(group)):
             return
         if any(native in self._aborts for native in natives(group)):
             if not self._host.is_ending():
                 cuda.synchronize()
-            if self._host.is_ending() or not self._untrack(group):
+            if (
+                self._host.is_ending()
+                or self._graphs.hold_collectives()
+                or not self._untrack(group)
+            ):
+                self._left_to_abort = True
                 return
         wrapped(*args, **kwargs)
 

@@ -14,12 +14,12 @@ import contextlib
 import ctypes
 import hashlib
 import itertools
+import logging
 import math
 import os
 import threading
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_void_p
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -28,10 +28,11 @@ from inprocess._backends.repeated import Repeated
 from inprocess._os import linking
 from inprocess._os.threads import poll
 from inprocess._torch import cuda
-from inprocess._torch.stores import FOR_EVER, AttemptStore
+from inprocess._torch.stores import AttemptStore
+from inprocess.exception import RestartError
 
 _REMOTE_ERROR, _IN_PROGRESS = 6, 7
-_ID_SIZE = 128
+_ID_SIZE, _SPLIT_PATIENCE = 128, 1.0
 
 
 class _Id(ctypes.Structure):
@@ -64,6 +65,8 @@ class Connector:
     def __init__(self, store: Callable[[], AttemptStore | None]) -> None:
         self.has_outside_peers = False
         """Some group may reach beyond the job, to processes that will not come to its store."""
+        self.parents: list[int] = []
+        """The communicators that are being split, whose aborts must be deferred."""
         self._store = store
         self._real = {name: kind((name, cuda.library())) for name, kind in _SIGNATURES.items()}
         hooks = self._init, self._init_scalable, self._split, self._abort
@@ -130,19 +133,36 @@ class Connector:
         )
 
     def _split(self, parent: int, color: int, key: int, out: Any, config: Any) -> int:
-        real, size = self._real["ncclCommSplit"], c_int()
-        cuda.library().ncclCommCount(c_void_p(parent), byref(size))
-        name = next(self._names.get(parent, iter([""])))
-        code = self._connect(
-            name, size.value, out, config, lambda o, c: real(parent, color, key, o, c), color
-        )
+        def split(out: Any, config: Any) -> int:
+            with self._using(parent):
+                if (store := self._store()) and store.broken:
+                    return _REMOTE_ERROR
+                return int(self._real["ncclCommSplit"](parent, color, key, out, config))
+
+        with self._using(parent):
+            cuda.library().ncclCommCount(c_void_p(parent), byref(size := c_int()))
+            name = next(self._names.get(parent, iter([""])))
+            code = self._connect(name, size.value, out, config, split, color)
         if code not in (0, _IN_PROGRESS) and (store := self._store()):
             self.defer_aborts()
             self._orphans += [parent] if store.broken else []
         return code
 
+    @contextlib.contextmanager
+    def _using(self, parent: int) -> Iterator[None]:
+        self.parents.append(parent)
+        try:
+            yield
+        finally:
+            self.parents.remove(parent)
+
     def _abort(self, communicator: int) -> int:
         def abort() -> None:
+            if communicator in self.parents and hasattr(nccl := cuda.library(), "ncclCommRevoke"):
+                # This ends its kernels and frees nothing, so a split that stays can go on using it.
+                nccl.ncclCommRevoke(c_void_p(communicator), 0)
+                if not poll(lambda: communicator not in self.parents, _SPLIT_PATIENCE):
+                    return
             if (code := self._real["ncclCommAbort"](communicator)) not in (0, _IN_PROGRESS):
                 raise dist.DistBackendError(f"ncclCommAbort returned {code}")
 
@@ -164,7 +184,11 @@ class Connector:
             if name and not code:
                 self._names[out[0]] = (f"{name}/{color}/{n}" for n in itertools.count())
             return code
-        except Exception:
+        except Exception as error:
+            if not isinstance(error, dist.DistError | RestartError):
+                logging.getLogger("inprocess").exception(
+                    "inprocess: creating a communicator failed."
+                )
             return _REMOTE_ERROR
         except BaseException as interrupt:
             self._interrupt = interrupt
@@ -174,7 +198,8 @@ class Connector:
         if store.add("count", 1) == size:
             store.set("open", "")
         elif not self.has_outside_peers:
-            store.wait(["open"], timedelta(seconds=FOR_EVER))  # The watchdog bounds this.
+            # The watchdog bounds this. A wait would keep the client from the other threads.
+            poll(lambda: store.check(["open"]), math.inf, 0.05)
 
     def _create(self, store: AttemptStore, out: Any, config: Any, create: Create) -> int:
         """Gives the thread copies, since torch frees its own as soon as it is told of a failure."""

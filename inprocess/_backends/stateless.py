@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from inprocess._torch import cuda
+
 _TIMEOUT = timedelta(minutes=30)
 
 
@@ -76,6 +78,9 @@ def _nccl(title: str, store: dist.Store, rank: int, size: int) -> Any:
         given: Any = torch._C._distributed_c10d._DistributedBackendOptions()
         given.store, given.group_rank, given.group_size = store, rank, size
         given.timeout, given.group_id = _TIMEOUT, title
+        if (index := cuda.own_device()) is not None:  # Or 2.16 would go by LOCAL_RANK.
+            given.process_group = bound = dist.ProcessGroup(store, rank, size)
+            bound.bound_device_id = torch.device("cuda", index)
         return plugin.creator_fn(given, None)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT

@@ -36,22 +36,31 @@ def will_escape(error: BaseException, stack: list[FrameType]) -> bool:
     kind: type | None = type(error)
     for frame, line in [(at.tb_frame, at.tb_lineno), *((f, f.f_lineno) for f in callers)]:
         code = frame.f_code
-        if code.co_flags & _ASYNC or code.co_name == "__del__":
+        of_contextlib = code.co_filename == contextlib.__file__
+        # A context manager that is used as a decorator is entered in contextlib's `inner`.
+        if code.co_flags & _ASYNC or code.co_name == ("inner" if of_contextlib else "__del__"):
             return False
-        if code.co_exceptiontable and code.co_filename != contextlib.__file__:
+        if code.co_exceptiontable and not of_contextlib:
             names = ChainMap(introspection.variables(frame), frame.f_globals, vars(builtins))
-            passes, kind = _passes(code, line, kind, names)
+            passes, kind = _passes(code, line, kind, names, frame.f_lineno)
             if not passes:
                 return False
     return True
 
 
-def _passes(code: CodeType, line: int, kind: type | None, names: Names) -> tuple[bool, type | None]:
-    """Whether an exception at `line` leaves `code`, and its class then, if that is known."""
+def _passes(
+    code: CodeType, line: int, kind: type | None, names: Names, now: int
+) -> tuple[bool, type | None]:
+    """Whether an exception from `line` leaves `code`, and its class then, if that is known.
+
+    It has already left the blocks that do not hold the line that runs `now`.
+    """
     if not (scope := _source_of(code)):
         return False, None
     around = (node for node in _walk([scope]) if isinstance(node, ast.Try | ast.TryStar | ast.With))
-    for node in sorted((n for n in around if _spans([n], line)), key=lambda n: -n.lineno):
+    for node in sorted(
+        (n for n in around if _spans([n], line) and _spans([n], now)), key=lambda n: -n.lineno
+    ):
         if isinstance(node, ast.With):
             if not all(_lets_through(item.context_expr, names) for item in node.items):
                 return False, None
@@ -91,7 +100,7 @@ def _lets_through(expression: ast.expr, names: Names) -> bool:
             return False
         lines = (node.lineno for node in _walk([scope]) if isinstance(node, ast.Yield))
         theirs = ChainMap(inner.__globals__, vars(builtins))
-        return all(_passes(inner.__code__, line, None, theirs)[0] for line in lines)
+        return all(_passes(inner.__code__, line, None, theirs, line)[0] for line in lines)
     code = getattr(inspect.getattr_static(owner, "__exit__", None), "__code__", None)
     if not code or not (scope := _source_of(code)):
         return False

@@ -75,12 +75,24 @@ class AttemptAbortHandler(AbortHandler):
     def review_extension(self) -> None:
         self._extension.review()
 
-    def review_clean_up(self) -> None:
-        """Reports a fault now if the function is sure to raise it, once its clean-up has ended."""
+    def review_block(self) -> None:
+        """Ends the attempt if this rank waits for one that is sure to raise, or says that it is
+        one.
+
+        A clean-up alone ends nothing: all ranks may be in it, saving a checkpoint together.
+        """
+        if error := self.certain_fault():
+            if not self._scope.failure and not self._extension.is_extending:
+                self._scope.failure = error
+                self._session.say(m.Failing())
+        elif self._session.snapshot.failing and not self._interrupter.exception():
+            self._session.say(m.Fault())
+
+    def certain_fault(self) -> BaseException | None:
+        """The exception that the function is cleaning up after, if it is sure to raise it."""
         error, stack = self._interrupter.exception(), self._interrupter.stack()
         sure = error and will_escape(error, stack) and error is self._interrupter.exception()
-        if error and sure and not self._scope.atomics:
-            self._scope.fail(error)
+        return error if sure and not self._scope.atomics else None
 
     def _report_stall(self) -> None:
         """Tells the coordinator of this rank's own stall, and dumps stacks after anyone's."""

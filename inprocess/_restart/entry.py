@@ -74,11 +74,14 @@ class Entry:
             return self._await(self._offer_memory) if services.memory.has_snapshots else None
         self._await(functools.partial(self._enter_together, services.limits))
         scope.progress.begin(services.limits)
-        function = functools.partial(self._function, CallWrapper(self._state, restart, services))
+        call = functools.partial(self._call, CallWrapper(self._state, restart, services))
+        return call_to_the_end(call, lambda: scope.call(self._finish))
+
+    def _call(self, call: CallWrapper) -> Any:
         try:
-            return call_to_the_end(lambda: scope.call(function), lambda: scope.call(self._finish))
+            return self._scope.call(functools.partial(self._function, call))
         finally:
-            services.memory.function_ended()
+            self._services.memory.function_ended()
 
     def _await(self, others: Callable[[], None]) -> None:
         with self._scope.progress.waiting(), self._quiet.during("entry"):

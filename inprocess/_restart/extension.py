@@ -59,6 +59,11 @@ class TimeoutExtension:
                 self._given = given
                 self._session.say(m.Extend(given))
 
+    @property
+    def is_extending(self) -> bool:
+        """Whether the others have been told to wait for this rank."""
+        return bool(self._given)
+
     def is_waiting(self, stack: list[FrameType], patience: float = GLANCE) -> bool:
         """Whether the function, which stands at `stack`, waits for other ranks."""
         shows = self._progress.waits or errors.is_waiting(stack)

@@ -345,9 +345,9 @@ class _Worker:
             attempt.fail(error)
 
     def _is_ending(self) -> bool:
-        if attempt := self._observer.attempt:
-            attempt.handler.review_clean_up()
-        return not self._is_running()
+        if (attempt := self._observer.attempt) and (error := attempt.handler.certain_fault()):
+            attempt.fail(error)
+        return bool(attempt and attempt.stopping)
 
     def _is_running(self) -> bool:
         return bool((attempt := self._observer.attempt) and not attempt.stopping)

@@ -23,14 +23,14 @@ class Device(Participant):
         """Why the context is broken, which it stays for the life of the process."""
         self._waiter, self._since = threading.Thread(), 0.0
         self._lock = threading.Lock()
-        self._captures = 0
+        self._capturing = False
 
     def is_busy(self, patience: float) -> bool:
         """Whether its work lasts for longer than `patience`, as that of a collective that waits."""
         if not torch.version.cuda or not (used := cuda.devices()):
             return False
         with self._lock:
-            if self._captures:
+            if self._capturing:
                 return False
             if not self._waiter.is_alive():
                 self._waiter = threading.Thread(
@@ -40,11 +40,12 @@ class Device(Participant):
                 self._since = time.monotonic()
         return not poll(self._has_answered, self._since + patience - time.monotonic(), 0.002)
 
-    def note_capture(self, change: int) -> None:
-        """Counts graph captures as they begin and end. Waiting for the device would ruin one."""
+    def note_capture(self, capturing: bool) -> None:
+        """Notes whether a graph is being captured, which waiting for the device would ruin."""
         with self._lock:
-            self._captures += change
-        poll(self._has_answered, _LONGEST_WORK)
+            self._capturing = capturing
+        if capturing:
+            poll(self._has_answered, _LONGEST_WORK)
 
     def finish(self) -> None:
         cuda.synchronize()

@@ -27,11 +27,11 @@ class _Capture:
 class Graphs:
     """Notes the graphs that an attempt captures, whoever holds them.
 
-    `operations` counts the collectives issued so far, and `note_capture` is told of each capture.
+    `operations` counts the collectives issued so far, and `note_capture` hears if one is open.
     """
 
     def __init__(
-        self, patches: Patches, operations: Callable[[], int], note_capture: Callable[[int], None]
+        self, patches: Patches, operations: Callable[[], int], note_capture: Callable[[bool], None]
     ) -> None:
         self._operations, self._note_capture = operations, note_capture
         self._graphs: weakref.WeakKeyDictionary[Any, _Capture] = weakref.WeakKeyDictionary()
@@ -44,6 +44,10 @@ class Graphs:
 
     def __bool__(self) -> bool:
         return bool(self._graphs)
+
+    def hold_collectives(self) -> bool:
+        with self._lock:
+            return any(capture.has_collective for capture in self._graphs.values())
 
     def free(self, everything: bool) -> None:
         """Frees those that captured a collective, or all, but for any that is in use right now."""
@@ -62,11 +66,12 @@ class Graphs:
         for graph, stream in list(self._capturing.items()):
             with contextlib.suppress(RuntimeError), torch.cuda.stream(stream):
                 graph.capture_end()
+        self._capturing.clear()
+        self._note_capture(False)
 
     def forget(self) -> None:
         """Leaves the rest to their holders, and has the compiler capture what was freed anew."""
         self._graphs.clear()
-        self._capturing.clear()
         freed, self._freed_any = self._freed_any, False
         if freed and "torch._inductor.cudagraph_trees" in sys.modules:
             sys.modules["torch._inductor.cudagraph_trees"].reset_cudagraph_trees()
@@ -74,9 +79,9 @@ class Graphs:
 
     def _begin(self, wrapped: Any, graph: Any, args: Any, kwargs: Any) -> None:
         vars(graph).pop("replay", None)
-        self._capturing[graph] = torch.cuda.current_stream()
         self._graphs[graph] = _Capture(self._operations())
-        self._note_capture(+1)
+        self._capturing[graph] = torch.cuda.current_stream()
+        self._note_capture(True)
         try:
             wrapped(*args, **kwargs)
         except RuntimeError:
@@ -95,7 +100,7 @@ class Graphs:
                 self._operations() != self._graphs[graph].operations
             )
             del self._capturing[graph]
-            self._note_capture(-1)
+            self._note_capture(bool(self._capturing))
 
     def _replay(self, wrapped: Any, graph: Any, args: Any, kwargs: Any) -> None:
         capture = self._graphs.get(graph) or _Capture(0)

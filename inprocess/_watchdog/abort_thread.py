@@ -61,7 +61,7 @@ class AbortThread:
 
     def blocked(self) -> None:
         if self._scope and not self._scope.stopping and self._orders.qsize() < 2:
-            self._orders.put(self._scope.handler.review_clean_up)
+            self._orders.put(self._scope.handler.review_block)
 
     def stalled(self) -> None:
         if self._scope:

@@ -38,8 +38,11 @@ class AbortHandler:
     def review_extension(self) -> None:
         """Decides anew whose timeouts are extended."""
 
-    def review_clean_up(self) -> None:
-        """Stops the scope if its code is cleaning up after a fault."""
+    def review_block(self) -> None:
+        """Looks at code that is blocked, though no limit has run out."""
+
+    def certain_fault(self) -> BaseException | None:
+        return None
 
     def waits_for_device(self) -> bool:
         return False
@@ -66,7 +69,7 @@ class CancelScope(Gate):
         super().__init__()
         self.stalled = self.ctrl_c = False
         self.failure: BaseException | None = None
-        """The fault for which this rank asked for the stop, before the code had raised it."""
+        """A fault that this rank reported before the code had raised it."""
         self.limit: Limit | None = None
         self.idle = False
         """Whether it had used up most of that limit when it was told to stop."""

@@ -133,8 +133,23 @@ def under_suppress(clean_up):
         plain(clean_up)
 
 
+def past_an_unknown_manager(clean_up):
+    try:
+        with Passes() if clean_up else Swallows():
+            throw()
+    finally:
+        clean_up()
+
+
 ESCAPE = plain, in_a_manager, under_managers, under_other_handlers, in_a_handler_that_raises_again
-HANDLED = in_a_handler, caught_further_out, converted_and_caught, raised_again_only_sometimes
+ESCAPE += (past_an_unknown_manager,)
+HANDLED = (
+    forgiving()(plain),
+    in_a_handler,
+    caught_further_out,
+    converted_and_caught,
+    raised_again_only_sometimes,
+)
 HANDLED += returning_from_finally, under_suppress, under(Swallows), under(forgiving)
 
 

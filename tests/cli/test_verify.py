@@ -289,8 +289,6 @@ def test_interrupt_leaves_no_process_and_no_file(tmp_path, signum):
 
 def test_readme_example_passes(verify):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    if "manual_seed" not in example:
-        example = example.replace("    model =", "    torch.manual_seed(0)\n    model =", 1)
     code, output = verify(example)
     assert code == 0, output
 

@@ -14,13 +14,18 @@ DEFAULT_IS_NCCL2 = torch.__version__ >= "2.15"
 needs_gpu = pytest.mark.skipif(  # This count is NVML's, and leaves CUDA alone for the forked ranks.
     not ON_STAND_IN and not torch.cuda.device_count(), reason="needs hardware: a CUDA GPU"
 )
-BACKENDS = ["nccl", "nccl-legacy" if DEFAULT_IS_NCCL2 else "nccl2"][: 1 + HAS_NCCL2]
+BACKENDS = ["nccl", "nccl2"] if HAS_NCCL2 and not DEFAULT_IS_NCCL2 else ["nccl"]
 
 
 def environment(folder, rank):
     """NCCL takes two ranks on one GPU only if it thinks that they are on two hosts."""
     sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1, "NCCL_MAX_CTAS": 2}
-    return {"NCCL_HOSTID": f"r{rank}", "STANDIN_DIR": folder, **sockets}
+    return {
+        "NCCL_HOSTID": f"r{rank}",
+        "LOCAL_RANK": (rank + 1) * ON_STAND_IN,
+        "STANDIN_DIR": folder,
+        **sockets,
+    }
 
 
 def stand_in():

@@ -168,6 +168,51 @@ def test_clean_up_that_blocks_does_not_hide_the_fault(on_gpu, backend, how):
     assert job.output(1).count("RuntimeError: injected") == 1
 
 
+def test_ranks_that_all_raise_may_save_together_in_their_handlers(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        try:
+            call.iteration or throw()
+        except RuntimeError:
+            time.sleep(2.5 * (me.rank == 0))
+            dist.all_reduce(tensor := put(me, 1))
+            me.log("saved", value=tensor.item())
+            raise
+
+    job = on_gpu(train, size=2, workload_check_interval=0.2)
+    assert job.by_rank("saved", "value") == {0: 2, 1: 2}
+
+
+def test_group_that_a_graph_holds_is_destroyed_where_the_outcome_is_unknown(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        with contextlib.ExitStack() as stack:
+            stack.callback(dist.destroy_process_group)
+            graph = capture(me)
+            me.strike(call, throw)
+            graph.replay()
+            torch.cuda.synchronize()
+
+    assert on_gpu(train).completed([0, 1, 2])
+
+
+def test_function_that_returns_in_mid_update_holds_no_restart_up(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        if not call.iteration:
+            model = torch.nn.ParameterList([put(me, 1.0)])
+            optimizer = torch.optim.SGD(model.parameters())
+            call.remember(model=model, optimizer=optimizer)
+            optimizer.step()
+            me.strike(call, throw)
+            dist.all_reduce(put(me, 1))
+
+    assert on_gpu(train, size=2).completed([0, 1])
+
+
 def capture(me, group=None):
     tensor, graph = put(me, 1), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,7 @@ def test_group_with_a_process_outside_the_job(jobs, on_gpu, tmp_path):
         group.allreduce([tensor := put(me, 1 + rank)]).wait()
         return tensor.item()
 
-    outside = jobs.spawn(lambda me: exchange(me, 1), 1)
+    outside = jobs.spawn(lambda me: exchange(me, 1), 1, {"LOCAL_RANK": 1})
     assert on_gpu(lambda me, call: exchange(me, 0), size=1).returned == {0: 3}
     assert outside.wait().returned == {0: 3}
 
@@ -184,7 +185,8 @@ def test_readme_example(tmp_path):
     text = re.search(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S
     )[1]
-    on_device = 'torch.cuda.set_device(1); torch.distributed.init_process_group("nccl")'
+    on_device = "torch.cuda.set_device(call.state.initial_rank); "
+    on_device += 'torch.distributed.init_process_group("nccl")'
     text = text.replace('torch.distributed.init_process_group("gloo")', on_device)
     text = text.replace("Linear(8, 1)", "Linear(8, 1).cuda()").replace("(4, 8)", "(4, 8).cuda()")
     text = text.replace(
@@ -209,3 +211,19 @@ def test_readme_example(tmp_path):
     )
     assert (done.returncode, done.stdout.count("done 2 100")) == (0, 2), done.stderr
     assert "lost" not in done.stderr
+
+
+def test_threads_may_first_use_their_groups_in_any_order(on_gpu):
+    def train(me, call):
+        def use(index):
+            time.sleep(0.3 * (index == me.rank))
+            with torch.cuda.device(device(me)), torch.cuda.stream(torch.cuda.Stream()):
+                meet(me, groups[index])
+
+        init(me)
+        groups = dist.new_group(), dist.new_group()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(use, [0, 1]))
+        up(me, call)
+
+    assert on_gpu(train, size=2).completed([0, 1], restarts=0)

@@ -20,6 +20,8 @@ class FaultAnalysis:
         self.losses: dict[int, m.Loss] = {}
         self.first: int | None = None
         """The rank whose fault was heard of first."""
+        self.failing = False
+        """Some rank has said that it is sure to raise."""
         self.unnoticed = 0.0
         """For how long a lost rank had been silent."""
 

@@ -148,6 +148,9 @@ class Coordinator:
                 self._barrier.awaited.discard(rank)
             case m.Fault(dump) if self._phase is Phase.RUN:
                 self._stop(now, by=rank, dump=dump)
+            case m.Failing() if self._phase is Phase.RUN and not self._analysis.failing:
+                self._analysis.failing = True
+                self._quorum.broadcast(message)
             case m.Alive(idle):
                 self._admin.alive[rank] = message
                 self._barrier.extend(rank, now - max(idle, 0))

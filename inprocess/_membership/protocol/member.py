@@ -49,6 +49,8 @@ class Member:
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
         self.extension, self.counter = m.Extension(), SafePointCounter()
+        self.failing = False
+        """Some rank of this attempt is sure to raise."""
         self.notices: list[str] = []
         self.applying = self._latecomer = contacts.running
         self.fence_at = math.inf
@@ -152,8 +154,10 @@ class Member:
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
-                self.counter = SafePointCounter()
+                self.counter, self.failing = SafePointCounter(), False
                 self._repeated.pop(m.Arrive, None)
+            case m.Failing():
+                self.failing = True
             case m.Stop():
                 self.stop = message
             case m.Beat(asks):

@@ -194,6 +194,10 @@ class Fault(Message, frozen=True):
     dump: bool = False
 
 
+class Failing(Message, frozen=True):
+    """A function is sure to raise, but its clean-up blocks. The coordinator passes this on."""
+
+
 class Returned(Message, frozen=True):
     """The sender's function has returned."""
 
@@ -433,8 +437,8 @@ Verdict = Release | End | Out
 _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
-Up = Join | _OfAttempt | Checked | Roll | Gone | Leave | Quit | AdminRequest
-_OnAttempt = Plan | Start | Stop | Extension | Poll | Target | Finish
+Up = Join | _OfAttempt | Failing | Checked | Roll | Gone | Leave | Quit | AdminRequest
+_OnAttempt = Plan | Start | Failing | Stop | Extension | Poll | Target | Finish
 Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
 
 

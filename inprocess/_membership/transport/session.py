@@ -43,6 +43,7 @@ class Snapshot(NamedTuple):
     line: tuple[m.Peer, ...]
     mates: tuple[m.Peer, ...]
     applying: bool
+    failing: bool
     fence_at: float
     lingering: bool
     counter: SafePointCounter
@@ -198,6 +199,7 @@ class Session:
             member.contacts.line,
             member.contacts.mates,
             member.applying,
+            member.failing,
             member.fence_at,
             self._node.lingering,
             member.counter,
