@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from inprocess import _text
+from inprocess._backends import nccl2
 from inprocess._backends.backend import Backend, Host, natives
 from inprocess._backends.nccl_init import Connector
 from inprocess._backends.repeated import Repeated
@@ -20,9 +21,8 @@ from inprocess._torch.graphs import Graphs
 from inprocess.exception import TimeoutError
 from inprocess.state import State
 
-# Whether `abort()` may be called while an earlier call is still under way, by class. In `nccl2`,
-# which is the default from torch 2.15, that would free a communicator twice.
-_REENTRANT = {"ProcessGroupNCCL": True, "ProcessGroupNCCL2": False, "ProcessGroupNCCLLazy": False}
+# The others are `nccl2`, where a second `abort()` beside the first would free a communicator twice.
+_IS_LEGACY = {"ProcessGroupNCCL": True, "ProcessGroupNCCL2": False, "ProcessGroupNCCLLazy": False}
 FORCED = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # Else the first error ends the process.
     "TORCH_NCCL_DESYNC_DEBUG": "0",  # It would switch that on again.
@@ -61,12 +61,13 @@ class Nccl(Backend):
         """These need no shutdown, which would wait for torch's watchdog to write its reports."""
         self._aborted_at, self._left_to_abort = math.inf, False
         self._connector: Connector | None = None
+        self._has_nccl2 = False
         self._watcher, self._released = threading.Thread(), threading.Event()
         host.environment.set(FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
         self._graphs = Graphs(host.patches, self._operations, host.device.note_capture)
         self._freeing = Repeated(self._free_graphs)
         c10d = vars(torch._C._distributed_c10d)
-        self._kinds = {c10d[name]: safe for name, safe in _REENTRANT.items() if name in c10d}
+        self._kinds = {c10d[name]: legacy for name, legacy in _IS_LEGACY.items() if name in c10d}
         for kind in self._kinds:
             host.patches.add(kind, "__init__", self._construct)
         if self._kinds:
@@ -77,7 +78,7 @@ class Nccl(Backend):
         with self._lock:
             if type(native) not in self._kinds or native in self._aborts:
                 return
-            self._aborts[native] = Repeated(native.abort, self._kinds[type(native)])
+            self._aborts[native] = Repeated(native.abort, reentrant=self._is_legacy(native))
             if not self._watcher.is_alive():
                 self._released.clear()
                 self._watcher = threading.Thread(target=self._watch, name="inprocess-nccl")
@@ -100,8 +101,13 @@ class Nccl(Backend):
             return False
         with self._lock:
             self._aborted_at = min(self._aborted_at, time.monotonic())
-            if self._connector and (self._has_nccl2() or self._connector.parents):
-                self._connector.defer_aborts()
+            if connector := self._connector:
+                if self._has_nccl2:
+                    connector.communicators.take_over()
+                if connector.end_splits() and time.monotonic() < self._aborted_at + nccl2.PATIENCE:
+                    return True
+                if all(task.succeeded_at > -math.inf for task in self._aborts.values()):
+                    connector.communicators.let_go()
             for task in (tasks := [*self._aborts.values(), *self._deferred()]):
                 task.repeat()
             running = any(task.is_running for task in tasks)
@@ -129,7 +135,7 @@ class Nccl(Backend):
     def _complete_aborts(self) -> None:
         """Waits for an abort of each group that began after the function had unwound."""
         began, device = time.monotonic(), self._host.device
-        self._aborted.update(self._aborts)
+        self._aborted.update(filter(self._is_legacy, self._aborts))
         limit, started = self._host.config.soft_timeout or _LONGEST_ABORT, set[Repeated]()
 
         def unfinished() -> list[Repeated]:
@@ -139,8 +145,6 @@ class Nccl(Backend):
             for task in [t for t in unfinished() if t not in started and not t.is_running]:
                 started.add(task)
                 task.repeat(at_once=True)
-            if not unfinished() and self._connector and self._has_nccl2():
-                self._connector.abort_orphans()
             if not unfinished() and not self._deferred():
                 return True
             self.abort(devices=True)
@@ -151,16 +155,17 @@ class Nccl(Backend):
         if poll(are_complete, limit, 0.002) and not device.error:
             return
         _unusable.extend(self._aborts)
+        self._aborted.update(self._aborts)
         if not device.error:
             tasks = [*unfinished(), *self._deferred()]
             why = next((_text.exception(t.error) for t in tasks if t.error), "it is still blocked")
             raise TimeoutError(f"An NCCL abort did not succeed within {limit:g} s: {why}.")
 
-    def _has_nccl2(self) -> bool:
-        return not all(self._kinds[type(native)] for native in self._aborts)
+    def _is_legacy(self, native: Any) -> bool:
+        return any(isinstance(native, kind) and legacy for kind, legacy in self._kinds.items())
 
     def _deferred(self) -> list[Repeated]:
-        return self._connector.unfinished_aborts() if self._connector else []
+        return self._connector.communicators.unfinished_aborts() if self._connector else []
 
     def _free_graphs(self) -> None:
         """Torch does not count sends and receives, so an abort that still waits has all freed."""
@@ -186,6 +191,9 @@ class Nccl(Backend):
         if not self._connector and host.config.interruptible_nccl_init and torch.version.cuda:
             self._connector = Connector(host.store)
             host.stack.enter_context(self._connector.installed())
+        if self._connector and not self._has_nccl2 and not self._is_legacy(native):
+            self._has_nccl2 = True
+            host.stack.enter_context(self._connector.communicators.installed())
         ours = host.store()
         if ours and self._connector and not ours.serves(args[0] if args else kwargs["store"]):
             self._connector.has_outside_peers = True

@@ -12,6 +12,7 @@ its abort waiting for as long as one is being created.
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import itertools
 import logging
@@ -24,6 +25,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from inprocess._backends import nccl2
 from inprocess._backends.repeated import Repeated
 from inprocess._os import linking
 from inprocess._os.threads import poll
@@ -31,8 +33,8 @@ from inprocess._torch import cuda
 from inprocess._torch.stores import AttemptStore
 from inprocess.exception import RestartError
 
-_REMOTE_ERROR, _IN_PROGRESS = 6, 7
-_ID_SIZE, _SPLIT_PATIENCE = 128, 1.0
+_REMOTE_ERROR = 6
+_ID_SIZE = 128
 
 
 class _Id(ctypes.Structure):
@@ -52,7 +54,6 @@ _SIGNATURES: dict[str, Any] = {
     "ncclCommInitRankConfig": CFUNCTYPE(c_int, _Out, c_int, _Id, c_int, _ConfigPointer),
     "ncclCommInitRankScalable": CFUNCTYPE(c_int, _Out, *[c_int] * 3, c_void_p, _ConfigPointer),
     "ncclCommSplit": CFUNCTYPE(c_int, c_void_p, c_int, c_int, _Out, _ConfigPointer),
-    "ncclCommAbort": CFUNCTYPE(c_int, c_void_p),
 }
 
 Create = Callable[[Any, Any], int]
@@ -65,58 +66,42 @@ class Connector:
     def __init__(self, store: Callable[[], AttemptStore | None]) -> None:
         self.has_outside_peers = False
         """Some group may reach beyond the job, to processes that will not come to its store."""
-        self.parents: list[int] = []
-        """The communicators that are being split, whose aborts must be deferred."""
+        self._parents: list[int] = []
+        """The communicators that are being split."""
+        self.communicators = nccl2.Communicators(self._parents.__contains__)
         self._store = store
         self._real = {name: kind((name, cuda.library())) for name, kind in _SIGNATURES.items()}
-        hooks = self._init, self._init_scalable, self._split, self._abort
+        hooks = self._init, self._init_scalable, self._split
         self._hooks = {n: kind(h) for (n, kind), h in zip(_SIGNATURES.items(), hooks, strict=True)}
         self._names: dict[int | None, Iterator[str]] = {}
         """For each communicator, what its ranks call its next splits."""
-        self._aborts: dict[int | None, Repeated] = {}
-        self._orphans: list[int] = []
-        self._deferring: contextlib.ExitStack | None = None
-        self._lock = threading.Lock()
+        self._revocations: dict[int, Repeated] = {}
         self._interrupt: BaseException | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for name in self._hooks.keys() - {"ncclCommAbort"}:
-                stack.enter_context(self._redirected(name))
+            for name, hook in self._hooks.items():
+                stack.enter_context(linking.redirected(cuda.library(), name, hook))
             yield
 
-    def defer_aborts(self) -> None:
-        """Until the attempt ends, has `ncclCommAbort` run once, on a thread, and return at once.
+    def end_splits(self) -> bool:
+        """Revokes the parents of the splits under way, and returns whether any still is.
 
-        `nccl2` calls it under a lock that a group shares with its splits, so the first abort would
-        wait for the kernels of the second. And it aborts the parent of a failed split, as we do.
+        An abort would free such a parent, which its split goes on using.
         """
-        with self._lock:
-            if not self._deferring:
-                self._deferring = contextlib.ExitStack()
-                self._deferring.enter_context(self._redirected("ncclCommAbort"))
-
-    def abort_orphans(self) -> None:
-        """Aborts what `nccl2` dropped with a failed split. All aborts must have been deferred."""
-        while self._orphans:
-            self._abort(self._orphans.pop())
-
-    def unfinished_aborts(self) -> list[Repeated]:
-        return [task for task in list(self._aborts.values()) if task.succeeded_at == -math.inf]
+        for parent in (parents := list(self._parents)):
+            revoke = functools.partial(nccl2.revoke, parent)
+            self._revocations.setdefault(parent, Repeated(revoke, once=True)).repeat()
+        return bool(parents) or any(task.is_running for task in self._revocations.values())
 
     def release(self) -> None:
         """Ends an attempt. Raises the exit that a signal handler asked for inside a hook."""
-        if self._deferring:
-            self._deferring.close()
-        self._names, self._aborts, self._orphans = {}, {}, []
-        self._deferring, self.has_outside_peers = None, False
+        self.communicators.release()
+        self._names, self._revocations, self.has_outside_peers = {}, {}, False
         interrupt, self._interrupt = self._interrupt, None
         if interrupt:
             raise interrupt
-
-    def _redirected(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return linking.redirected(cuda.library(), name, self._hooks[name])
 
     def _init(self, out: Any, size: int, unique: _Id, rank: int, config: Any) -> int:
         real, kept = self._real["ncclCommInitRankConfig"], _Id.from_buffer_copy(unique)
@@ -142,32 +127,15 @@ class Connector:
         with self._using(parent):
             cuda.library().ncclCommCount(c_void_p(parent), byref(size := c_int()))
             name = next(self._names.get(parent, iter([""])))
-            code = self._connect(name, size.value, out, config, split, color)
-        if code not in (0, _IN_PROGRESS) and (store := self._store()):
-            self.defer_aborts()
-            self._orphans += [parent] if store.broken else []
-        return code
+            return self._connect(name, size.value, out, config, split, color)
 
     @contextlib.contextmanager
     def _using(self, parent: int) -> Iterator[None]:
-        self.parents.append(parent)
+        self._parents.append(parent)
         try:
             yield
         finally:
-            self.parents.remove(parent)
-
-    def _abort(self, communicator: int) -> int:
-        def abort() -> None:
-            if communicator in self.parents and hasattr(nccl := cuda.library(), "ncclCommRevoke"):
-                # This ends its kernels and frees nothing, so a split that stays can go on using it.
-                nccl.ncclCommRevoke(c_void_p(communicator), 0)
-                if not poll(lambda: communicator not in self.parents, _SPLIT_PATIENCE):
-                    return
-            if (code := self._real["ncclCommAbort"](communicator)) not in (0, _IN_PROGRESS):
-                raise dist.DistBackendError(f"ncclCommAbort returned {code}")
-
-        self._aborts.setdefault(communicator, Repeated(abort, once=True)).repeat()
-        return 0
+            self._parents.remove(parent)
 
     def _connect(
         self, name: str, size: int, out: Any, config: Any, create: Create, color: int = 0
@@ -180,7 +148,12 @@ class Connector:
                 self._meet(store.view(f"nccl/{name}"), size)
             blocks = os.environ.get("NCCL_COMM_BLOCKING") != "0" and config and config[0].blocking
             code = self._create(store, out, config, create) if blocks else create(out, config)
-            self._aborts.pop(out[0], None)  # NCCL may have used the address again.
+            if out[0] and code in (0, nccl2.IN_PROGRESS):
+                self.communicators.add(out[0])
+            elif code == nccl2.IN_PROGRESS:  # A non-blocking split gives its child later.
+                self.communicators.complete = False
+            if self.communicators.taken_over:  # It is about to be aborted, behind torch's back.
+                return _REMOTE_ERROR
             if name and not code:
                 self._names[out[0]] = (f"{name}/{color}/{n}" for n in itertools.count())
             return code
@@ -212,7 +185,7 @@ class Connector:
             cuda.library().cudaSetDevice(device)
             codes.append(create(byref(made), ctypes.cast(copy, _ConfigPointer)))
             if not first_to_end.acquire(blocking=False) and not codes[0]:
-                self._real["ncclCommAbort"](made)
+                cuda.library().ncclCommAbort(made)
 
         threading.Thread(target=run, name="inprocess-nccl-init", daemon=True).start()
         try:

@@ -17,15 +17,16 @@ def redirected(library: ctypes.CDLL, name: str, replacement: Any) -> Iterator[No
 
     Nothing changes if the function is linked statically, or if the table is read-only.
     """
-    original = _address(library[name])
-    slots = [ctypes.c_void_p.from_address(slot) for slot in _slots(library._name, original)]
+    found = _slots(library._name, _address(library[name]))
+    slots = [ctypes.c_void_p.from_address(slot) for slot in found]
+    before = [slot.value for slot in slots]
     for slot in slots:
         slot.value = _address(replacement)
     try:
         yield
     finally:
-        for slot in slots:
-            slot.value = original
+        for slot, value in zip(slots, before, strict=True):
+            slot.value = value
 
 
 def _address(function: Any) -> int:
@@ -34,7 +35,7 @@ def _address(function: Any) -> int:
 
 @functools.cache
 def _slots(path: str, address: int) -> list[int]:
-    """The words in the library's writable data that hold `address`."""
+    """The words in the library's writable data that held `address` when this was first asked."""
     slots, wanted, path = [], bytes(ctypes.c_void_p(address)), os.path.realpath(path)
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         span, mode, *_, file = line.split(maxsplit=5)

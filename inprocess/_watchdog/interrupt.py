@@ -38,9 +38,9 @@ def _paths(*parts: str) -> tuple[str, ...]:
 
 
 _SIGNAL: Any = signal.SIGRTMIN + 8
-_CALLED_FROM_C = "_backends/nccl_init.py"
-_OWN = _paths("_watchdog/", "_membership/", "call.py", _CALLED_FROM_C)
-_POLLING = _paths("_torch/stores.py", "_torch/store_hooks.py", _CALLED_FROM_C)
+_CALLED_FROM_C = "_backends/nccl_init.py", "_backends/nccl2.py"
+_OWN = _paths("_watchdog/", "_membership/", "call.py", *_CALLED_FROM_C)
+_POLLING = _paths("_torch/stores.py", "_torch/store_hooks.py", *_CALLED_FROM_C)
 _IMPORTING = "<frozen importlib"
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
