@@ -10,6 +10,7 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Split(NamedTuple):
@@ -41,13 +42,34 @@ class Sharding(NamedTuple):
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Each grows when its tensor is changed in place."""
+    """Counters that grow when a tensor is changed in place, unless that is through `.data`."""
     return [tensor._version for tensor in tensors]
 
 
 def addresses(tensors: Iterable[Any]) -> list[int]:
-    """Raises `RuntimeError` for a sparse tensor."""
+    """Where each one's data lies. Raises `RuntimeError` for a sparse tensor."""
     return [(t if type(t) in PLAIN else t._local_tensor).data_ptr() for t in tensors]
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor, or a DTensor, whose values lie in one storage."""
+    if type(value) not in PLAIN and not is_distributed(value):
+        return False
+    tensor: Any = value
+    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_meta
+
+
+def identity(tensor: Tensor) -> tuple[int, object]:
+    """Its storage and its place there. An address would be the same for all empty tensors."""
+    inner = getattr(tensor, "_local_tensor", tensor)
+    place = inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
+    return inner.untyped_storage()._cdata, place
+
+
+def words(tensor: Tensor) -> Tensor:
+    """The same memory as integers, which compare and add up exactly."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_WORDS[real.element_size()])
 
 
 def storage_users(tensor: Tensor) -> int:
@@ -62,13 +84,13 @@ def is_distributed(value: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """Shares the memory, but holds no gradient, hook or mesh."""
+    """This rank's block. It shares the memory, but holds no gradient, hook or mesh."""
     inner: Tensor = getattr(tensor, "_local_tensor", tensor)
     return inner.detach()
 
 
 class Shardings:
-    """Reading a mesh is slow. A global cache would keep the attempt's groups alive."""
+    """A cache, since reading a mesh is slow. A global one would keep old groups alive."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, object], Sharding] = {}

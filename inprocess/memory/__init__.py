@@ -4,7 +4,7 @@
 use the packages beside them to capture, replicate, restore and checkpoint that step.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 __all__ = ["Memory"]
 
@@ -13,6 +13,7 @@ class _Recorder(Protocol):
     """What stands behind a `Memory`. It needs torch, which this module does without."""
 
     step: int
+    values: dict[Any, Any]
 
     def commit(self) -> None: ...
 
@@ -27,6 +28,11 @@ class Memory:
     def step(self) -> int:
         """How many steps have been committed."""
         return self._recorder.step
+
+    @property
+    def values(self) -> dict[Any, Any]:
+        """A dictionary for the loop's plain values, such as the best loss, kept for each rank."""
+        return self._recorder.values
 
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point. Every active rank must call it equally often."""

@@ -1,6 +1,7 @@
 """The memory's part in a restart."""
 
 import functools
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -125,7 +126,12 @@ class MemoryKeeper(Participant):
             return not self._threads
 
         ended = poll(have_ended, _LONGEST_RELEASE, 0.001)
-        self._cache.unwatch()
+        if self._cache.unwatch() and aborted:
+            logging.getLogger("inprocess").warning(
+                "inprocess: rank %d's weights changed after its last commit(), so they are not "
+                "resumed from. To keep a copy of them, pass snapshot=True to remember().",
+                self._state.rank,
+            )
         recorder, self._recorder = self._recorder, None
         if recorder:
             recorder.close()

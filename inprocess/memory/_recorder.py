@@ -19,10 +19,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from msgspec.structs import replace
 
-from inprocess._torch import streams
+from inprocess._torch import optimizers, streams
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.exception import RestartAbort, RestartError
+from inprocess.memory._audit import Audit
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.capturer import Capturer
 from inprocess.memory._capture.copier import Copier
 from inprocess.memory._capture.objects import Objects, encode
 from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
@@ -72,7 +74,11 @@ class Recorder:
         self._saver = Saver(options, self._peers, cache, owner, call.disable_hang_protection)
         restore = Restore(placement, cache, self._peers, objects, options.parts)
         self.step, self._parts, self._hosts = restore.run(self._saver)
-        self._always_copies = options.snapshot or not objects.optimizers
+        self.values = objects.values
+        self._always_copies = options.snapshot or not objects.has_one_update
+        self._restores = placement.restarts or options.checkpoint_dir is not None
+        self._capturer = Capturer(objects, self._peers.rank, self._restores)
+        self._audit = Audit(objects, self.step, self._peers.rank < self._parts)
         self._replicator: Replicator | None = None
         self._schedule, self._copied_at = Schedule(options.every), time.monotonic()
         self._streams: set[Any] = set()
@@ -87,10 +93,9 @@ class Recorder:
         self._sent, self._updates = -1, 0
         self._alike = True
         """Whether the ranks that should be replicas of each other are."""
-        self._warned = False
         self._snapshot = self._capture(self.step)
         local_state = self._snapshot.metadata.local_state or {}
-        self._volatile: set[Path] = {path for path in local_state if path[0] in objects.optimizers}
+        self._volatile: set[Path] = {path for path in local_state if path[0] in objects.steady}
         """What in the local state has ever changed between the start of an update and its commit.
         """
 
@@ -110,10 +115,11 @@ class Recorder:
         cache.committed = self.step
         if placement.spares and self._peers.rank == 0:
             spares.dismiss(placement)
-        hook = torch.compiler.disable(self._on_step) if self._objects.optimizers else None
-        for optimizer in self._objects.optimizers.values():
-            inner = getattr(optimizer, "optimizer", optimizer)  # As accelerate wraps it.
-            self._hooks.append(inner.register_step_pre_hook(hook))
+        if self._restores:
+            self._audit.start(self._capturer.leaves)
+        for optimizer in filter(optimizers.takes_hooks, self._objects.optimizers.values()):
+            hook = torch.compiler.disable(self._on_step)
+            self._hooks.append(optimizer.register_step_pre_hook(hook))
 
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point."""
@@ -134,6 +140,8 @@ class Recorder:
         self.step, self._updates = step, 0
         self._record(due)
         self._cache.committed, self._window.updating = step, False
+        if self._restores:
+            self._audit.committed(self._capturer.leaves)
         if step in _SURVEYED and self._survey(may_differ=False):
             self._record(due=True)
         if self._saver.is_due(step):
@@ -168,9 +176,10 @@ class Recorder:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        step = self.step
+        self._audit.close()
+        step, values = self.step, self.values
         vars(self).clear()  # The user may keep the `Memory`, which must not keep the model.
-        self.step = step
+        self.step, self.values = step, values
 
     def _is_copying(self) -> bool:
         return self._placement.restarts and (self._always_copies or bool(self._unreplicated))
@@ -198,11 +207,11 @@ class Recorder:
         self._updates += 1
         self._copier.await_made()
         self._streams |= streams.current()
-        if self._is_guarding() and self._updates > len(self._objects.optimizers):
-            self._warn("an optimizer stepped twice with no commit() between")
+        if self._is_guarding() and self._updates > 1:
+            self._cache.needs_copies = True
         if self._is_guarding() and not self._pre_update:
-            if not self._snapshot.is_intact():
-                self._warn("weights changed between commit() and optimizer.step()")
+            if self._alike:
+                self._audit.updating(self.step, self._snapshot.watch)
             pre_update = self._send_pre_update()
             self._window.open(self._peers.barrier, self._check)
             self._pre_update = pre_update
@@ -214,8 +223,11 @@ class Recorder:
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
         # Walking these would cost most, and they hold nothing that a replica does not.
         objects = self._objects
-        skip = objects.optimizers.keys() | (objects.modules.keys() - {path[0] for path in last})
-        pre_update = PreUpdate(encode(objects.leaves(skip).others), earlier)
+        skip = objects.steady | (objects.modules.keys() - {path[0] for path in last})
+        others, weights = objects.leaves(skip).others, self._snapshot.entries
+        pre_update = PreUpdate(
+            encode({p: v for p, v in others.items() if p not in weights}), earlier
+        )
         snapshot = Snapshot(
             Metadata(self._generation(self.step + 1), self._peers.rank, pre_update=pre_update)
         )
@@ -231,17 +243,11 @@ class Recorder:
         if self._placement.stopping():
             raise RankShouldRestart
 
-    def _warn(self, problem: str) -> None:
-        if self._alike and not self._warned and self._peers.rank < self._parts:
-            self._warned = True
-            advice = "A fault there would lose the state. Pass snapshot=True to remember()"
-            _log.warning("inprocess: %s. %s.", problem, advice)
-
     def _generation(self, step: int) -> Generation:
         return Generation(step, self._placement.state.iteration, self._parts, self._placement.size)
 
     def _capture(self, step: int) -> Snapshot:
-        snapshot = self._objects.capture(self._generation(step))
+        snapshot = self._capturer.capture(self._generation(step))
         streams.wait(self._streams | streams.current())
         self._streams = set()
         if self._placement.aborted():  # Only now, since an abort would also end that wait.
@@ -281,7 +287,7 @@ class Recorder:
 
         self._cache.prune(snapshot.metadata, set(needed) - {self.step})
         overlaps = not self._always_copies and any(w.is_cuda for w in snapshot.weights.values())
-        steady = self._objects.optimizers.keys() if overlaps else ()
+        steady = self._objects.steady if overlaps else ()
         self._copier.start(snapshot, shares, steady, deliver if replicator and shares else None)
         if replicator:
             self._sent = self.step
@@ -316,10 +322,14 @@ class Recorder:
 
     def _survey(self, may_differ: bool) -> bool:
         """Checks that replicas are alike, and finds who has none. Returns whether that is news."""
-        snapshot, was_alike = self._snapshot, self._alike
-        snapshot.checksums = snapshot.sum_up()
-        own = {Share(Family(self._peers.rank % self._parts)): 0} | snapshot.checksums
-        found = self._peers.gather(list(own.items()), list[tuple[Share, int]])
+        before = self._alike, self._always_copies
+        own = {Share(Family(self._peers.rank % self._parts)): 0} | self._snapshot.sum_up()
+        mine = list(own.items()), self._cache.needs_copies
+        found, needs = zip(
+            *self._peers.gather(mine, tuple[list[tuple[Share, int]], bool]), strict=True
+        )
+        self._cache.needs_copies = any(needs)
+        self._always_copies |= any(needs)
         self._alike = len({pair for pairs in found for pair in pairs}) == len(
             {share for pairs in found for share, _ in pairs}
         )
@@ -329,7 +339,7 @@ class Recorder:
         shares = [[share for share, _ in pairs] for pairs in found]
         self._unreplicated = choice.unreplicated(shares, self._hosts) if self._replicator else set()
         self._theirs = {share for held in shares[: self._peers.rank] for share in held}
-        return not was_alike
+        return before != (self._alike, self._always_copies)
 
     def _treat_as_unreplicated(self) -> None:
         if self._parts == self._placement.size:

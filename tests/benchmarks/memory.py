@@ -22,6 +22,7 @@ from inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
 from tests.harness import Jobs, die, throw
 
 WIDTH, RANKS = 768, 2
+NARROW = 8
 MODES = [
     ("ddp", {}),
     ("ddp", {"snapshot": True}),
@@ -30,10 +31,10 @@ MODES = [
 ]
 
 
-def build(kind, layers):
+def build(kind, layers, width=WIDTH):
     dist.is_initialized() or dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
     if kind == "fsdp":
         for module in [*model, model]:
             fully_shard(module)
@@ -42,9 +43,9 @@ def build(kind, layers):
     return model, torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 
-def backward(model, rows):
+def backward(model, rows, width=WIDTH):
     model.zero_grad()
-    model(torch.randn(rows, WIDTH)).square().mean().backward()
+    model(torch.randn(rows, width)).square().mean().backward()
 
 
 def weight_bytes(layers):
@@ -119,8 +120,11 @@ def peaks(kind, options, layers):
     return run(train)[0]
 
 
-def restore(kind, layers):
-    """Seconds on the slowest rank: `remember` after an exception and onto a spare; `dcp.load`."""
+def restore(kind, layers, width=WIDTH):
+    """Seconds on the slowest rank: `remember` after an exception and onto a spare; `dcp.load`.
+
+    The last is left out for a narrow model, whose thousands of tensors would take it minutes.
+    """
 
     def timed(function):
         dist.barrier()
@@ -136,20 +140,20 @@ def restore(kind, layers):
 
     def train(me, call):
         nonlocal model, optimizer
-        model, optimizer = build(kind, layers)
+        model, optimizer = build(kind, layers, width)
         try:
             if call.iteration > 4:
                 me.kept.append(timed(load)[1])
             else:
                 memory, took = timed(lambda: call.remember(model=model, optimizer=optimizer))
                 me.kept.append(took)
-                backward(model, 8)
+                backward(model, 8, width)
                 optimizer.step()
                 memory.commit()
-            if call.iteration == 0:
+            if call.iteration == 0 and width == WIDTH:
                 state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
                 dcp.save(state, checkpoint_id=folder)
-            if call.iteration == 6:
+            if call.iteration == (6 if width == WIDTH else 4):
                 return me.kept
             dist.barrier()
             dist.get_rank() and (die if call.iteration in (2, 3) else throw)()
@@ -161,7 +165,7 @@ def restore(kind, layers):
     with tempfile.TemporaryDirectory() as folder:
         policy = [FillGaps(), MaxActiveWorldSize(RANKS)]
         times = run(train, RANKS + 2, rank_assignment=policy)[0]
-    return min(times[1:3]), min(times[3:5]), min(times[5:])
+    return min(times[1:3]), min(times[3:5]), min(times[5:], default=None)
 
 
 def describe(kind, options):
@@ -175,7 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="of the smaller model")
     parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("tables", nargs="*", default=["time", "memory", "restore"])
+    parser.add_argument("tables", nargs="*", default=["time", "memory", "restore", "tensors"])
     args = parser.parse_args()
     sizes = args.layers, 10 * args.layers
     titles = [f"{weight_bytes(layers) / 2**20:.0f} MiB of weights" for layers in sizes]
@@ -198,6 +202,12 @@ def main():
             for layers, title in zip(sizes, titles, strict=True):
                 cells = " | ".join(f"{took * 1e3:.0f} ms" for took in restore(kind, layers))
                 print(f"| {describe(kind, {})}, {title} | {cells} |", flush=True)
+    if "tensors" in args.tables:
+        print("\n| Restore | After an exception | Onto a spare |\n|---|---|---|")
+        for count in 1000, 5000:
+            times = restore("ddp", count // 2, NARROW)[:2]
+            cells = " | ".join(f"{took * 1e3:.0f} ms" for took in times)
+            print(f"| DDP, {count:,} small parameters | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ class SnapshotCache:
         self.always_active = True
         """It has been active in every attempt, so the job has made no update without it."""
         self.updated = False
+        self.needs_copies = False
+        """The loop does what makes the guarded mode unsafe."""
         self.writing: Writing | None = None
         self.pool = Pool()
         self._snapshots: dict[tuple[Generation, int], Snapshot] = {}
@@ -77,12 +79,15 @@ class SnapshotCache:
         storages = [weight.untyped_storage() for weight in self._borrowed() if weight.is_cuda]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    def unwatch(self) -> None:
-        """Lets go of the model's tensors, and of the weights that have changed since a commit."""
-        for snapshot in self.snapshots():
-            if not snapshot.is_intact():
-                snapshot.invalidate()
-            snapshot.watched = []
+    def unwatch(self) -> bool:
+        """Lets go of the model's tensors. Returns whether any had changed since their commit."""
+        watched = [snapshot for snapshot in self.snapshots() if snapshot.watch]
+        changed = [snapshot for snapshot in watched if not _is_intact(snapshot)]
+        for snapshot in changed:
+            snapshot.invalidate()
+        for snapshot in watched:
+            snapshot.watch = None
+        return bool(changed)
 
     def isolate(self) -> None:
         """Copies the weights that something else still holds."""
@@ -94,7 +99,7 @@ class SnapshotCache:
                     ours[weight.untyped_storage().data_ptr()] -= 1
 
     def close(self) -> None:
-        """The wrapped call is ending."""
+        """Drops everything, and waits for a checkpoint under way."""
         self.keep_only(lambda _: False)
         if self.writing:
             self.writing.wait()
@@ -102,3 +107,10 @@ class SnapshotCache:
     def _borrowed(self) -> Iterator[Tensor]:
         for snapshot in self.snapshots():
             yield from snapshot.weights.values() if snapshot.buffer is None else ()
+
+
+def _is_intact(snapshot: Snapshot) -> bool:
+    try:
+        return snapshot.is_intact()
+    except RuntimeError:  # The GPU has failed, which is for the health checks to report.
+        return False

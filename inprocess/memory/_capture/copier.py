@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 
 from inprocess._os.threads import poll
-from inprocess._torch import streams, tensors
+from inprocess._torch import streams
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.records import Share
 from inprocess.memory._capture.snapshot import Snapshot, lay_out
@@ -59,14 +59,14 @@ class Copier:
         began, now, later = time.monotonic(), streams.Pairs(), streams.Pairs()
         for path in paths:
             (later if path[0] in steady else now).append((copy.weights[path], source.weights[path]))
-        versions = tensors.versions(weight for _, weight in later)
+        watch = source.watch if later else None
         events = self._streams.queue(_on_gpu(now), _on_gpu(later))
         _copy_on_host(now)
 
         def finish() -> None:
             _copy_on_host(later)
             streams.await_copies(events)
-            if tensors.versions(weight for _, weight in later) != versions:
+            if watch and not watch.is_steady():
                 copy.weights.clear()  # It may be torn, and must not pass for that step.
             later.clear()
             self._cache.put(copy)

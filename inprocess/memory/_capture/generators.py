@@ -4,11 +4,14 @@ import array
 import random
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from inprocess._torch import cuda, streams
+from inprocess.memory._capture import codec
+
+T = TypeVar("T")
 
 
 class Generator(NamedTuple):
@@ -30,6 +33,15 @@ def adapt(given: Any) -> Generator | None:
     if numpy and isinstance(given, numpy.RandomState):
         return Generator(given.get_state, given.set_state)
     return None
+
+
+def undrawn(function: Callable[[], T]) -> T:
+    """Calls `function`, and undoes what it drew from the global generators."""
+    before = _global_state()
+    result = function()
+    if codec.encode(_global_state()) != codec.encode(before):
+        _load_global_state(before)
+    return result
 
 
 def _global_state() -> dict[str, Any]:

@@ -1,140 +1,219 @@
 """Takes the state out of the user's objects, and puts it back."""
 
-import collections
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+import functools
+import logging
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from inprocess._torch import tensors
+from inprocess._torch import modules, optimizers, tensors
+from inprocess._torch.positions import Position
 from inprocess.exception import RestartAbort
-from inprocess.memory._capture import codec, generators
+from inprocess.memory._capture import codec, comparison, generators, inner
+from inprocess.memory._capture.discovery import discover
+from inprocess.memory._capture.leaves import Leaves, flatten, nest
 from inprocess.memory._capture.records import (
-    Entry,
-    Family,
-    Generation,
     LocalState,
     Metadata,
     Path,
-    Share,
     dotted,
 )
-from inprocess.memory._capture.snapshot import Snapshot
+from inprocess.memory._capture.structure import Structure
 
-GLOBAL_GENERATORS = "(random)"
-_BRANCHES = (dict, collections.OrderedDict)
-_KEYS = frozenset({str, int})
+GLOBAL_GENERATORS, VALUES = "(random)", "(values)"
 
-
-class Leaves(NamedTuple):
-    """The values in the objects' state, by path."""
-
-    weights: dict[Path, Tensor]
-    others: dict[Path, Any]
+_log = logging.getLogger("inprocess")
 
 
 class Objects:
-    """The objects that were given to `remember`, and the global generators."""
+    """The objects that were given to `remember`, and what is kept besides.
+
+    That has names in brackets, which no keyword can have: the global generators, `memory.values`,
+    and what the objects' own `state_dict` lacks.
+    """
 
     def __init__(self, given: Mapping[str, Any], rank: int) -> None:
-        self.given = given
+        self.given, self._rank = given, rank
+        self.values: dict[Any, Any] = {}
         self._all = {name: _stateful(name, thing) for name, thing in given.items()}
-        self._all[GLOBAL_GENERATORS] = generators.GLOBAL
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
-        self.generators = set(self._of_type(generators.Generator))
-        self.optimizers: dict[Any, Any] = self._of_type(torch.optim.Optimizer)
-        self.shardings, self._rank = tensors.Shardings(), rank
-        self._places: object = None
-        self._listed: dict[Path, Entry] = {}
-        self._blocks: dict[Path, Tensor] = {}
+        self.generators = {*self._of_type(generators.Generator), GLOBAL_GENERATORS}
+        self.optimizers: dict[Any, Any] = {}
+        """Every torch optimizer, by the name under which its state is read directly."""
+        found = discover(given)
+        for name, optimizer in found.optimizers.items():
+            direct = name in given and optimizers.is_plain(optimizer)
+            self.optimizers[name if direct else f"(in {name})"] = optimizer
+        self.dispensable = {*self.modules, *self.generators, inner.ATTRIBUTES}
+        """The names whose local state a rank may take from a replica, if its own is lost."""
+        self._inner = self.optimizers.keys() - given.keys()
+        self._wrappers = given.keys() - {*self.modules, *self.generators, *self.optimizers}
+        self.steady = {*self.optimizers, *self._of_type(torch.optim.Optimizer)}
+        """The names whose weights only an optimizer's `step` writes."""
+        self.positions = {n: Position(n, x, generators.undrawn) for n, x in found.loaders.items()}
+        self._all |= {name: optimizers.DirectState(o) for name, o in self.optimizers.items()}
+        self._all |= {f"(in {name})": position for name, position in self.positions.items()}
+        self._structure = Structure(self.modules, self.optimizers)
+        self._attributes = inner.Attributes(found.holders)
+        self._sources: dict[Path, Path] = {}
+        """For each weight of a wrapper's that is being restored, its path in the optimizer."""
+        self._parameters: dict[Any, list[Tensor]] = {}
+        self.shardings = tensors.Shardings()
+
+    @property
+    def has_one_update(self) -> bool:
+        """Whether a step's weights all change within one call of a torch optimizer's `step`."""
+        if len(self.optimizers) != 1:
+            return False
+        (optimizer,) = self.optimizers.values()
+        given = filter(optimizers.is_optimizer, self.given.values())
+        return optimizers.takes_hooks(optimizer) and any(o.state is optimizer.state for o in given)
 
     def leaves(self, skip: Collection[object] = ()) -> Leaves:
+        """The state as it is now. With `skip`, it lacks what only the whole can tell, too."""
         found = Leaves({}, {})
-        for name, thing in self._all.items():
-            if name in skip:
-                continue
-            if name in self.modules:
-                _sort((name,), thing.state_dict(keep_vars=True), {torch.nn.Parameter}, found)
-            else:
-                large = tensors.PLAIN if name in self.optimizers else ()
-                _sort((name,), thing.state_dict(), large, found)
+        self._unnoticed(functools.partial(self._read, skip, found))
+        if not skip:
+            if self._inner:
+                inner.merge_aliases(found, self._inner, self._wrappers)
+            self._structure.add_to(found, inner.name_parameters(found, self.optimizers))
+            self._attributes.add_to(found)
+        flatten((VALUES,), self.values, (), found)
+        flatten((GLOBAL_GENERATORS,), generators.GLOBAL.state_dict(), (), found)
         return found
 
-    def capture(self, generation: Generation) -> Snapshot:
-        """The weights are not copied, and are described anew only if they are other tensors."""
-        weights, others = self.leaves()
-        watched, parts = list(weights.values()), generation.parts
-        try:
-            places = list(weights), tensors.addresses(watched), parts
-        except RuntimeError:  # `_entry` will name the key.
-            places = None
-        if not places or places != self._places:
-            self._listed = {path: self._entry(path, t, parts) for path, t in weights.items()}
-            self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
-            self._places = places
-        metadata = Metadata(generation, self._rank, encode(others), entries=self._listed)
-        return Snapshot(metadata, dict(self._blocks), None, watched, tensors.versions(watched))
+    def unrestorable(self, found: Leaves, added: Collection[Path]) -> list[Path]:
+        """Those of `added` that a restore cannot give to objects that were built without them."""
+        aliased = set(inner.aliases(found.others.get((inner.ALIASES,))).values())
+
+        def can_add(path: Path) -> bool:
+            distributed = tensors.is_distributed(found.weights.get(path))
+            if path[0] in self.modules:
+                return not distributed and self._structure.can_add(path)
+            follows_parameter = path[0] in self.steady or path in aliased
+            return path[0] != inner.PARAMETERS and (follows_parameter or not distributed)
+
+        return [path for path in added if not can_add(path)]
 
     def template(self, path: Path, fresh: Leaves) -> Tensor | None:
-        """The tensor that tells how the weight at `path` is laid out now."""
+        """The tensor that tells how the weight at `path` is laid out now. Follows `check`."""
         if path in fresh.weights:
             return fresh.weights[path]
-        if (optimizer := self.optimizers.get(path[0])) and path[1] == "state":
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            return next((p for index, p in enumerate(parameters) if index == path[2]), None)
+        match self._sources.get(path, path):
+            case name, "state", int(number), *_ if number < len(self._parameters.get(name, ())):
+                return self._parameters[name][number]
         return None
 
     def check(self, metadata: Metadata, fresh: Leaves) -> None:
-        """Raises unless the objects are built as the remembered ones were."""
-        entries = metadata.entries or {}
-        old, new = (
-            {path[: 2 if path[0] in self.modules else 1] for path in [*weights, *others]}
-            for weights, others in ((entries, metadata.local_state or {}), fresh)
-        )
-        gone, added = (sorted(map(dotted, paths)) for paths in (old - new, new - old))
-        if gone:
-            raise mismatch(f"{gone[0]} is remembered, but was not given")
-        if added:
-            raise mismatch(f"{added[0]} was given, but is not remembered")
+        """Raises unless the objects are built as the remembered ones were.
+
+        First it adds to them, and to `fresh`, what the run had added, such as a parameter group.
+        """
+        entries, local_state = metadata.entries or {}, metadata.local_state or {}
+        self._structure.redo(metadata, fresh)
+        if packed := local_state.get((inner.ALIASES,)):
+            self._sources = {v: k for k, v in inner.aliases(codec.decode(packed)).items()}
+        elif self._inner:  # Saved without the inner optimizers, whose first step makes templates.
+            self._read(self._all.keys() - self._wrappers, fresh)
+        every = self.optimizers | self._of_type(torch.optim.Optimizer)
+        self._parameters = {
+            n: optimizers.parameters(o) for n, o in every.items() if optimizers.is_optimizer(o)
+        }
+        self._check_names([*entries, *local_state], [*fresh.weights, *fresh.others])
         for path in fresh.weights.keys() & entries.keys():
             weight, entry = fresh.weights[path], entries[path]
             now = f"{codec.dtype_name(weight.dtype)}{list(weight.shape)}"
-            if now != (then := f"{entry.dtype}{list(entry.shape)}"):
+            then = f"{entry.dtype}{list(entry.shape)}"
+            if now != then and path[0] not in self.optimizers:
                 raise mismatch(f"{dotted(path)} is {now}, but is remembered as {then}")
 
     def load(self, weights: dict[Path, Tensor], local_state: LocalState) -> None:
-        states = _nest({path: codec.decode(data) for path, data in local_state.items()} | weights)
-        for name, thing in self._all.items():
-            state = states[name]
-            if name in self.modules:  # Its own dictionary carries the versions of its layers.
-                state = thing.state_dict(keep_vars=True)
-                state.update(states[name])
-                thing.zero_grad()  # A model that outlived the attempt has half a step's gradients.
-            try:
-                thing.load_state_dict(state)
-            except (KeyError, ValueError) as error:
-                raise mismatch(f"{name}.load_state_dict() raised {error!r}") from error
+        """Gives the objects this state, and checks that they hold it then."""
+        values = {path: codec.decode(data) for path, data in local_state.items()} | weights
+        aliases = inner.aliases(values.get((inner.ALIASES,)))
+        states = nest(values | {path: values[outer] for path, outer in aliases.items()})
+        copied = {name for name, module in self.modules.items() if modules.is_plain(module)}
+        load = functools.partial(self._load_all, states, copied)
+        self._unnoticed(load, loading=True) if self._inner <= states.keys() else load()
+        self.values.clear()
+        self.values.update(states.get(VALUES, {}))
+        generators.GLOBAL.load_state_dict(states[GLOBAL_GENERATORS])
+        self._verify(weights, local_state, self._wrappers | (self.modules.keys() - copied))
 
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {name: thing for name, thing in self._all.items() if isinstance(thing, kind)}
 
-    def _entry(self, path: Path, weight: Tensor, parts: int) -> Entry:
-        try:
-            return self._describe(weight, parts)
-        except TypeError as error:
-            raise _refusal(path, error) from None
+    def _read(self, skip: Collection[object], found: Leaves) -> None:
+        for name, thing in self._all.items():
+            if name in skip:
+                continue
+            if name in self.modules:
+                flatten((name,), thing.state_dict(keep_vars=True), {torch.nn.Parameter}, found)
+            else:
+                large = tensors.PLAIN if name in self.steady else ()
+                flatten((name,), thing.state_dict(), large, found)
 
-    def _describe(self, weight: Tensor, parts: int) -> Entry:
-        codec.check_dense(tensors.local(weight))
-        shape, dtype = tuple(weight.shape), codec.dtype_name(weight.dtype)
-        if not tensors.is_distributed(weight):
-            return Entry(shape, dtype, Share(Family(self._rank % parts)))
-        splits, coordinates, dims, ranks = self.shardings.of(weight)
-        share = Share(Family(min(rank % parts for rank in ranks), splits), coordinates)
-        if share.box(shape).size != tensors.local(weight).shape:
-            raise TypeError("is a DTensor whose shards are not of the sizes that torch gives them")
-        return Entry(shape, dtype, share, dims)
+    def _unnoticed(self, function: Callable[[], None], loading: bool = False) -> None:
+        """Calls it, with no dummy update, no start of a loader, and no number drawn."""
+        if not self._wrappers:
+            return function()
+        undo: list[Callable[[], None] | None] = []
+        try:
+            try:
+                undo.extend(map(optimizers.suspend, self.optimizers.values()))
+                undo.extend(() if loading else map(Position.hold, self.positions.values()))
+                return generators.undrawn(function)
+            finally:
+                _call_all(undo)
+        finally:
+            _call_all(undo)  # An interrupt may have cut the first round short.
+
+    def _check_names(self, remembered: list[Path], fresh: list[Path]) -> None:
+        old, new = (
+            {path[: 2 if path[0] in self.modules else 1] for path in paths}
+            for paths in (remembered, fresh)
+        )
+        loose = {path for path in remembered if path[0] == inner.PARAMETERS}.difference(fresh)
+        if gone := (old - new - {(inner.ATTRIBUTES,)}) | loose:
+            name = min(map(dotted, gone), key=_given_first)
+            raise mismatch(f"{name} is remembered, but was not given")
+        if added := {path for path in new - old if path[0] in self.given}:
+            raise mismatch(f"{min(map(dotted, added))} was given, but is not remembered")
+
+    def _load_all(self, states: dict[str, Any], copied: set[str]) -> None:
+        """An inner optimizer comes before its wrapper, which may look at it, and again after."""
+        for name in [*self._inner, *self._all]:
+            try:
+                if name in self.modules:
+                    _load_module(self.modules[name], states[name], name in copied)
+                elif name in states:
+                    self._all[name].load_state_dict(states[name])
+            except (KeyError, ValueError) as error:
+                raise mismatch(f"{name}.load_state_dict() raised {error!r}") from error
+        for name, blocks in states.get(inner.PARAMETERS, {}).items():
+            for number, block in blocks.items():
+                tensors.local(self._parameters[name][number]).copy_(tensors.local(block))
+        self._attributes.load(states.get(inner.ATTRIBUTES, {}))
+
+    def _verify(
+        self, weights: dict[Path, Tensor], local_state: LocalState, names: set[str]
+    ) -> None:
+        """Other values may differ with reason: a clock, or a position that is taken up later."""
+        now = self.leaves() if names else Leaves({}, {})
+        held = now.weights | now.others
+        given = {path: weight for path, weight in weights.items() if path[0] in names}
+        given |= {p: codec.decode(data) for p, data in local_state.items() if p[0] in names}
+        wrong = [p for p, value in given.items() if not comparison.is_same(held.get(p), value)]
+        for path in wrong:
+            if path in weights or comparison.has_floats(given[path]):
+                raise mismatch(f"{path[0]}.load_state_dict() changed or dropped {dotted(path)}")
+        if wrong and self._rank == 0:
+            _log.warning(
+                "inprocess: after load_state_dict(), %s is not as it was remembered.",
+                dotted(wrong[0]),
+            )
 
 
 def encode(values: dict[Path, Any]) -> LocalState:
@@ -143,7 +222,7 @@ def encode(values: dict[Path, Any]) -> LocalState:
         try:
             local_state[path] = codec.encode(value)
         except TypeError as error:
-            raise _refusal(path, error) from None
+            raise refusal(path, error) from None
     return local_state
 
 
@@ -151,7 +230,7 @@ def mismatch(problem: str) -> RestartAbort:
     return RestartAbort(f"The remembered state does not fit: {problem}.")
 
 
-def _refusal(path: Path, error: TypeError) -> RestartAbort:
+def refusal(path: Path, error: TypeError) -> RestartAbort:
     return RestartAbort(
         f"{dotted(path)} {error}, which cannot be remembered. A state_dict may hold dense tensors, "
         "NumPy arrays, numbers, strings, bytes and the built-in containers."
@@ -169,27 +248,24 @@ def _stateful(name: str, thing: Any) -> Any:
     )
 
 
-def _sort(path: Path, value: Any, large: Collection[type], found: Leaves) -> None:
-    """Tensors of the types in `large` are weights."""
-    kind = type(value)
-    if kind in _BRANCHES and value and _KEYS.issuperset(map(type, value)):
-        for key, item in value.items():
-            if type(item) in large:
-                found.weights[*path, key] = item
-            else:
-                _sort((*path, key), item, large, found)
-    elif kind is list and value and tensors.is_distributed(value[0]):
-        for index, item in enumerate(value):
-            _sort((*path, None, index), item, large, found)
-    else:
-        (found.weights if tensors.is_distributed(value) else found.others)[path] = value
+def _load_module(module: torch.nn.Module, state: dict[str, Any], by_copying: bool) -> None:
+    """Torch's own loading takes time in the square of the number of a container's layers."""
+    module.zero_grad()  # A model that outlived the attempt has half a step's gradients.
+    own = module.state_dict(keep_vars=True)  # It also carries the versions of the layers.
+    if not by_copying:
+        own.update(state)
+        module.load_state_dict(own)
+        return
+    for key, value in state.items():
+        if (own[key].shape, own[key].dtype) != (value.shape, value.dtype):
+            raise ValueError(f"{key} is remembered as {value.dtype}{list(value.shape)}")
+        tensors.local(own[key]).copy_(tensors.local(value))
 
 
-def _nest(leaves: dict[Path, Any]) -> Any:
-    if () in leaves:
-        return leaves[()]
-    branches: dict[Any, dict[Path, Any]] = collections.defaultdict(dict)
-    for path, value in leaves.items():
-        branches[path[0]][path[1:]] = value
-    nested = {key: _nest(branch) for key, branch in branches.items()}
-    return [item for _, item in sorted(nested[None].items())] if None in nested else nested
+def _call_all(functions: list[Callable[[], None] | None]) -> None:
+    for function in filter(None, functions):
+        function()
+
+
+def _given_first(name: str) -> tuple[bool, str]:
+    return name.startswith("("), name

@@ -3,18 +3,44 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import attrs
 import torch
 from torch import Tensor
 
 from inprocess._torch import streams, tensors
+from inprocess.memory._capture.checksums import Checksums
 from inprocess.memory._capture.codec import dtype_named, to_bytes
 from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
 _ALIGNMENT = 16
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Watch:
+    """Tells whether the model's tensors have been written since it was made.
+
+    Those of the objects in `steady` are trusted to torch's count of writes. The rest are what
+    `checksums` covers.
+    """
+
+    def __init__(
+        self, weights: dict[Path, Tensor], steady: Collection[object], checksums: Checksums
+    ) -> None:
+        self._steady = [weight for path, weight in weights.items() if path[0] in steady]
+        self._exposed = [weight for path, weight in weights.items() if path[0] not in steady]
+        self._versions = tensors.versions(self._steady), tensors.versions(self._exposed)
+        self._checksums, self._sums = checksums, checksums.take()
+
+    def is_steady(self) -> bool:
+        return tensors.versions(self._steady) == self._versions[0]
+
+    def saw_writes(self) -> bool:
+        """Quick, but blind to `.data`, and true also if the old values were written back."""
+        return not self.is_steady() or tensors.versions(self._exposed) != self._versions[1]
+
+    def is_unchanged(self) -> bool:
+        return self.is_steady() and self._checksums.take() == self._sums
 
 
 @attrs.define(eq=False)
@@ -25,10 +51,8 @@ class Snapshot:
     weights: dict[Path, Tensor] = attrs.Factory(dict)
     buffer: Tensor | None = None
     """The host memory that `weights` lie in. With none, they are the model's own."""
-    watched: list[Tensor] = attrs.Factory(list)
-    """The model's tensors, until the attempt ends."""
-    versions: list[int] = attrs.Factory(list)
-    checksums: dict[Share, int] | None = None
+    watch: Watch | None = None
+    """Over the model's own weights, until the attempt ends."""
     pinned: bool = False
 
     @property
@@ -39,25 +63,22 @@ class Snapshot:
         return {self.entries[path].share for path in self.weights}
 
     def invalidate(self) -> None:
-        """The model's weights are about to change."""
+        """Lets go of the model's own weights, which have changed or are about to."""
         if self.buffer is None:
-            self.weights, self.watched = {}, []
+            self.weights, self.watch = {}, None
 
     def is_intact(self) -> bool:
         if len(self.weights) < len(self.entries):
             return False
-        if not self.watched or tensors.versions(self.watched) == self.versions:
-            return True
-        # DDP's constructor writes every weight, but with the values that they had.
-        return self.checksums is not None and self.checksums == self.sum_up()
+        return self.watch is None or self.watch.is_unchanged()
 
     def sum_up(self) -> dict[Share, int]:
+        """A checksum of each share, which is the same on its replicas."""
         lines: dict[Share, list[str]] = defaultdict(list)
         for path, weight in self.weights.items():
-            word = _WORDS.get(weight.element_size(), torch.int64)
-            words, entry = weight.reshape(-1).view(word), self.entries[path]
+            words, entry = tensors.words(weight).reshape(-1), self.entries[path]
             # The sum wraps around, and alone would often miss a change of sign or of scale.
-            sums = int(words.sum(dtype=word)), zlib.crc32(to_bytes(words[:256]))
+            sums = int(words.sum(dtype=words.dtype)), zlib.crc32(to_bytes(words[:256]))
             lines[entry.share].append(f"{path} {entry.shape} {sums}")
         return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
 

@@ -1,6 +1,4 @@
-"""Finds, with the other processes, the newest step that is whole, and this rank's local state of
-it.
-"""
+"""Finds the newest step that is whole, with the other processes, and this rank's part of it."""
 
 import enum
 from collections import defaultdict
@@ -26,7 +24,7 @@ class Quality(enum.IntEnum):
 
 
 class Verdict(NamedTuple):
-    """That for one rank, with the reason."""
+    """How well one rank can be restored, and why no better."""
 
     quality: Quality = Quality.EXACT
     remark: str = ""
@@ -72,10 +70,7 @@ class Search:
     def make_up(
         self, rank: int, own: Metadata | None, donors: Sequence[Metadata], parts: int, new: bool
     ) -> tuple[LocalState, Verdict]:
-        """The local state of a rank that committed none.
-
-        It is `new` if that world had no such rank.
-        """
+        """Infers the local state of a rank that committed none, or is `new` to that world."""
         assert self._wants
         objects, fresh = self._wants
         if own and own.pre_update:
@@ -89,7 +84,7 @@ class Search:
             why = f"rank {rank}'s own state was lost with its copy"
         if new or (own and not doubtful):
             return local_state, Verdict()
-        vital = {p for p in doubtful if p[0] not in objects.generators | objects.modules.keys()}
+        vital = {p for p in doubtful if p[0] not in objects.dispensable}
         quality = Quality.LOST if vital else Quality.PATCHED
         return local_state, Verdict(
             quality, f"{why}, so {_list(vital or doubtful)} cannot be known"
@@ -109,9 +104,8 @@ class Search:
             new = rank >= generation.size
             local_state, verdict = self.make_up(rank, own, donors, generation.parts, new)
         if verdict.quality is Quality.EXACT and mine and mine[0] != rank:
-            self._cache.add(
-                Snapshot(Metadata(generation, rank, local_state))
-            )  # Its backup rank may be lost next.
+            # Its backup rank may be lost next.
+            self._cache.add(Snapshot(Metadata(generation, rank, local_state)))
         metadata = Metadata(generation, rank, local_state, entries=listing.entries)
         return Find(catalogue, metadata, self.peers.gather(verdict, Verdict))
 

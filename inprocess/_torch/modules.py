@@ -1,0 +1,16 @@
+"""What torch knows of how a module is saved and loaded."""
+
+from torch import nn
+
+_METHODS = "state_dict", "load_state_dict", "_load_from_state_dict", "get_extra_state"
+_HOOKS = "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether loading a complete state into it does no more than copy each tensor."""
+    layers = list(module.modules())
+    methods = {getattr(kind, name) for kind in set(map(type, layers)) for name in _METHODS}
+    hooked = any(getattr(layer, hooks) for layer in layers for hooks in _HOOKS)
+    patched = any(vars(layer).keys() & _METHODS for layer in layers)
+    inherited = all(str(method.__module__).startswith("torch.nn.modules.") for method in methods)
+    return inherited and not hooked and not patched

@@ -1,0 +1,128 @@
+"""Makes the position of torchdata's `StatefulDataLoader` exact.
+
+Its own state leaves out the sampler's epoch and generators. To save it, it starts an iterator if it
+has none, and to resume it starts another: each draws seeds that a run without them would not draw.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from inprocess.exception import RestartAbort
+
+_MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
+_FORGETFUL = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+
+_log = logging.getLogger("inprocess")
+
+
+def is_loader(thing: object) -> bool:
+    module = sys.modules.get(_MODULE)
+    return module is not None and isinstance(thing, module.StatefulDataLoader)
+
+
+class Position:
+    """What a loader's own state lacks. It is loaded after that state.
+
+    `undrawn` calls a function, and then puts the global generators back as they were.
+    """
+
+    def __init__(self, name: str, loader: Any, undrawn: Callable[[Callable[[], Any]], Any]) -> None:
+        self._name, self._loader, self._undrawn = name, loader, undrawn
+        self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+        self._sampler = loader.sampler if self._sampler is None else self._sampler
+        iterator = None if loader._initial_iter_for_state_dict else loader._iterator
+        self._early = iterator if iterator is not None and not iterator._num_yielded else None
+        self._epoch: int | None = None
+
+    def problem(self) -> str | None:
+        """Why a restart would give other samples, if that can be told by now."""
+        sampler, early = self._sampler, self._early
+        if early is not None and early is self._loader._iterator and early._num_yielded:
+            return "is read through an iterator that was made before remember(). Make it afterwards"
+        forgets = isinstance(sampler, _FORGETFUL) and not hasattr(sampler, "state_dict")
+        if forgets and sampler.generator is None:
+            return (
+                f"has a {type(sampler).__name__}, which cannot repeat an epoch's order. Use "
+                "shuffle=True, or give the sampler a generator and seed it before each epoch"
+            )
+        if self._loader.num_workers and not getattr(self._loader, "in_order", True):
+            return "has in_order=False, with which torchdata keeps no exact position"
+        return None
+
+    def hold(self) -> Callable[[], None] | None:
+        """Keeps the loader's `state_dict` from starting an iterator. Returns what undoes that."""
+        loader = self._loader
+        if loader._iterator is not None:
+            return None
+        loader._iterator = SimpleNamespace(state_dict=lambda: loader.next_iter_state or {})
+        return lambda: setattr(loader, "_iterator", None)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {key: generator.get_state() for key, generator in self._generators().items()}
+        return {"epoch": self._sampler_epoch(), **states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_generators(state)
+        self._epoch = state["epoch"]
+        if self._epoch is not None:
+            self._sampler.set_epoch(self._epoch)
+        vars(self._loader).pop("_get_iterator", None)
+        if self._loader.next_iter_state is not None:
+            self._loader._get_iterator = self._resume
+
+    def _resume(self) -> Any:
+        """Makes the first iterator after a restore, which stands for one that existed already."""
+        del self._loader._get_iterator
+        before = self.state_dict()
+        iterator = self._undrawn(self._loader._get_iterator)
+        iterator._finished = iterator._finished or self._has_moved_on(iterator)
+        if iterator._finished and hasattr(self._sampler, "next_yielded"):
+            self._sampler.next_yielded = None  # Or the next epoch would begin at this position.
+        generators = self._generators()
+        if not iterator._finished and "sampler" in generators:  # The iterator goes on with it.
+            before = {k: before[k] for k, g in generators.items() if g is not generators["sampler"]}
+        self._set_generators(before)
+        return iterator
+
+    def _has_moved_on(self, iterator: Any) -> bool:
+        """Whether the loop has gone on to a later epoch than that of the position."""
+        now, then = self._sampler_epoch(), self._epoch
+        if now is None or then is None:
+            self._mention_empty_pass(iterator)
+            return False
+        if now < then:
+            raise RestartAbort(
+                f"{self._name} is remembered in epoch {then}, but the loop resumed it in epoch "
+                f"{now}. Take the epoch from memory.step, or keep it in memory.values."
+            )
+        return now > then
+
+    def _mention_empty_pass(self, iterator: Any) -> None:
+        dataset = self._loader.dataset
+        sized = not isinstance(dataset, data.IterableDataset) and hasattr(self._sampler, "__len__")
+        if sized and iterator._num_yielded == len(self._loader) and not iterator._rank:
+            _log.warning(
+                "inprocess: %s resumes after an epoch's last batch, so this pass over it is empty. "
+                "A loop that takes its epoch from memory.step would now skip one.",
+                self._name,
+            )
+
+    def _sampler_epoch(self) -> int | None:
+        epoch = getattr(self._sampler, "epoch", None)
+        return epoch if isinstance(epoch, int) and hasattr(self._sampler, "set_epoch") else None
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        owners = {"loader": self._loader, "sampler": self._sampler}
+        found = {key: getattr(owner, "generator", None) for key, owner in owners.items()}
+        return {key: value for key, value in found.items() if isinstance(value, torch.Generator)}
+
+    def _set_generators(self, states: dict[str, Any]) -> None:
+        for key, generator in self._generators().items():
+            if key in states:
+                generator.set_state(states[key])

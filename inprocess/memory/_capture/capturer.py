@@ -1,0 +1,64 @@
+"""Makes snapshots of the objects' state."""
+
+from torch import Tensor
+
+from inprocess._torch import tensors
+from inprocess.memory._capture import codec
+from inprocess.memory._capture.checksums import Checksums
+from inprocess.memory._capture.leaves import Leaves
+from inprocess.memory._capture.objects import Objects, encode, refusal
+from inprocess.memory._capture.records import Entry, Family, Generation, Metadata, Path, Share
+from inprocess.memory._capture.snapshot import Snapshot, Watch
+
+
+class Capturer:
+    """Describes the weights, which it does not copy, and encodes the rest.
+
+    If it `watches`, each snapshot can tell whether its weights have been written since.
+    """
+
+    def __init__(self, objects: Objects, rank: int, watches: bool) -> None:
+        self._objects, self._rank, self._watches = objects, rank, watches
+        self._places: object = None
+        self._entries: dict[Path, Entry] = {}
+        self._blocks: dict[Path, Tensor] = {}
+        self._checksums = Checksums(())
+        self.leaves = Leaves({}, {})
+        """Those of the last snapshot."""
+
+    def capture(self, generation: Generation) -> Snapshot:
+        weights, others = self.leaves = self._objects.leaves()
+        self._describe(weights, generation.parts)
+        metadata = Metadata(generation, self._rank, encode(others), entries=self._entries)
+        watch = Watch(weights, self._objects.steady, self._checksums) if self._watches else None
+        return Snapshot(metadata, dict(self._blocks), None, watch)
+
+    def _describe(self, weights: dict[Path, Tensor], parts: int) -> None:
+        """Lists the weights anew, but only if they are other tensors than last time."""
+        try:
+            places = list(weights), tensors.addresses(weights.values()), parts
+        except RuntimeError:  # A sparse tensor, whose key is named below.
+            places = None
+        if places and places == self._places:
+            return
+        self._entries = {}
+        for path, weight in weights.items():
+            try:
+                self._entries[path] = self._entry(weight, parts)
+            except TypeError as error:
+                raise refusal(path, error) from None
+        self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
+        steady = self._objects.steady
+        self._checksums = Checksums(b for p, b in self._blocks.items() if p[0] not in steady)
+        self._places = places
+
+    def _entry(self, weight: Tensor, parts: int) -> Entry:
+        codec.check_dense(tensors.local(weight))
+        shape, dtype = tuple(weight.shape), codec.dtype_name(weight.dtype)
+        if not tensors.is_distributed(weight):
+            return Entry(shape, dtype, Share(Family(self._rank % parts)))
+        splits, coordinates, dims, ranks = self._objects.shardings.of(weight)
+        share = Share(Family(min(rank % parts for rank in ranks), splits), coordinates)
+        if share.box(shape).size != tensors.local(weight).shape:
+            raise TypeError("is a DTensor whose shards are not of the sizes that torch gives them")
+        return Entry(shape, dtype, share, dims)

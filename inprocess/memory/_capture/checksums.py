@@ -1,0 +1,46 @@
+"""Tells whether tensors were written, also through `.data`, of which torch keeps no count."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from inprocess._torch import tensors
+from inprocess.memory._capture.codec import to_bytes
+
+_PIECES = 16
+
+
+class Checksums:
+    """Sums of every word of some tensors, each in pieces so that values that move are seen too.
+
+    The views are made once, since for small tensors they would take longer than the sums.
+    """
+
+    def __init__(self, blocks: Iterable[Tensor]) -> None:
+        self._rows = [_rows(block) for block in blocks]
+        self._sums: list[Tensor] = []
+        self._places: list[tuple[Tensor, Tensor]] = []
+        for device in dict.fromkeys(rows.device for rows in self._rows):
+            here = [rows for rows in self._rows if rows.device == device]
+            lengths = [*map(len, here)]
+            self._sums.append(torch.zeros(sum(lengths), dtype=torch.int64, device="cpu").to(device))
+            self._places += zip(here, self._sums[-1].split(lengths), strict=True)
+
+    def take(self) -> bytes:
+        for rows, sums in self._places:
+            torch.sum(rows, tuple(range(1, rows.dim())), dtype=torch.int64, out=sums)
+        return b"".join(map(to_bytes, self._sums))
+
+
+def _rows(block: Tensor) -> Tensor:
+    if not block.is_contiguous() or not block.numel():
+        return tensors.words(block).unsqueeze(0).unsqueeze(0)
+    flat = block.view(-1)
+    aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.element_size() % 8)
+    if flat.dtype is torch.float64:  # In whole words, two changes of sign would cancel.
+        words = flat.view(torch.int32)
+    else:
+        words = flat.view(torch.int64) if aligned else tensors.words(flat).view(-1)
+    return words.view(math.gcd(len(words), _PIECES), -1)

@@ -1,0 +1,104 @@
+"""Finds the optimizers and loaders within the objects that were given to `remember`."""
+
+import collections
+import contextlib
+import inspect
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from inprocess._torch import optimizers, positions
+
+_DEEPEST, _WIDEST, _MOST = 4, 1024, 50_000
+_OPAQUE = (
+    *(str, bytes, int, float, type, types.ModuleType, types.NoneType),
+    *(torch.Tensor, torch.utils.data.Dataset, torch.optim.lr_scheduler.LRScheduler),
+)
+_TORCH_FIELDS = frozenset({"state", "param_groups", "defaults"})
+
+
+class Discovery(NamedTuple):
+    """What was found, by its keyword and the attributes that lead to it."""
+
+    optimizers: dict[str, Any]
+    """Of several that share one state, the innermost."""
+    holders: dict[str, Any]
+    """The optimizers, and all that lies on the way to one."""
+    loaders: dict[str, Any]
+
+
+def discover(given: Mapping[str, Any]) -> Discovery:
+    reached = _reach(given)
+    candidates = {
+        route: thing for route, thing in reached.items() if optimizers.is_optimizer(thing)
+    }
+    by_state: dict[int, tuple[str, ...]] = {}
+    for route, optimizer in candidates.items():
+        known = by_state.get(id(optimizer.state))
+        if known is None or not optimizers.is_plain(candidates[known]):
+            by_state[id(optimizer.state)] = route
+    ways = {route[:length] for route in candidates for length in range(1, len(route) + 1)}
+    return Discovery(
+        {".".join(route): candidates[route] for route in by_state.values()},
+        {".".join(route): reached[route] for route in sorted(ways)},
+        {".".join(route): thing for route, thing in reached.items() if positions.is_loader(thing)},
+    )
+
+
+def _reach(given: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Breadth first, so that each object is named by the shortest way to it."""
+    reached: dict[tuple[str, ...], Any] = {(name,): thing for name, thing in given.items()}
+    seen, queue = set(map(id, given.values())), collections.deque(reached)
+    while queue and len(reached) < _MOST:
+        route = queue.popleft()
+        for key, member in _members(reached[route], is_given=len(route) == 1):
+            if id(member) not in seen and not issubclass(type(member), _OPAQUE):
+                seen.add(id(member))
+                reached[*route, key] = member
+                queue.extend([(*route, key)] if len(route) < _DEEPEST else [])
+    return reached
+
+
+def _members(thing: Any, is_given: bool) -> Iterator[tuple[str, Any]]:
+    kind = type(thing)
+    if issubclass(kind, dict | list | tuple):
+        pairs = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        for number, (key, item) in enumerate(pairs if len(thing) <= _WIDEST else ()):
+            yield key if isinstance(key, str) else str(number), item
+    elif kind is types.MethodType:
+        yield "__self__", thing.__self__
+    elif kind is types.FunctionType:
+        yield from _variables(thing)
+    elif not _is_closed(thing, is_given):
+        skipped = _TORCH_FIELDS if isinstance(thing, torch.optim.Optimizer) else ()
+        yield from (pair for pair in attributes(thing).items() if pair[0] not in skipped)
+        yield from _variables(getattr(kind, "state_dict", None)) if is_given else ()
+
+
+def _is_closed(thing: Any, is_given: bool) -> bool:
+    """Whether nothing that it holds is state of its own."""
+    kind = type(thing)
+    return (
+        issubclass(kind, (*_OPAQUE, torch.utils.data.DataLoader))
+        or (issubclass(kind, torch.nn.Module) and not is_given)
+        or str(kind.__module__).startswith("inprocess.")
+    )
+
+
+def _variables(function: Any) -> Iterator[tuple[str, Any]]:
+    """What a function of the user's takes from the scopes around it."""
+    if type(function) is types.FunctionType and not str(function.__module__).startswith("torch."):
+        with contextlib.suppress(ValueError):  # One of them is not assigned yet.
+            found = inspect.getclosurevars(function)
+            yield from sorted({**found.globals, **found.nonlocals}.items())
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """Those in its dictionary and its slots. No property is run."""
+    state = None
+    with contextlib.suppress(TypeError):  # It is written in C.
+        state = object.__getstate__(thing)
+    parts: Any = state if isinstance(state, tuple) else [state]
+    return {name: value for part in parts if part for name, value in part.items()}
