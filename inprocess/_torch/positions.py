@@ -36,17 +36,19 @@ class Position:
         self._name, self._loader, self._undrawn = name, loader, undrawn
         self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
         self._sampler = loader.sampler if self._sampler is None else self._sampler
+        self._forgets = isinstance(self._sampler, _FORGETFUL) and not hasattr(
+            self._sampler, "state_dict"
+        )
         iterator = None if loader._initial_iter_for_state_dict else loader._iterator
         self._early = iterator if iterator is not None and not iterator._num_yielded else None
-        self._epoch: int | None = None
+        self._loaded: dict[str, Any] = {}
 
     def problem(self) -> str | None:
         """Why a restart would give other samples, if that can be told by now."""
         sampler, early = self._sampler, self._early
         if early is not None and early is self._loader._iterator and early._num_yielded:
             return "is read through an iterator that was made before remember(). Make it afterwards"
-        forgets = isinstance(sampler, _FORGETFUL) and not hasattr(sampler, "state_dict")
-        if forgets and sampler.generator is None:
+        if self._forgets and sampler.generator is None:
             return (
                 f"has a {type(sampler).__name__}, which cannot repeat an epoch's order. Use "
                 "shuffle=True, or give the sampler a generator and seed it before each epoch"
@@ -69,9 +71,9 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set_generators(state)
-        self._epoch = state["epoch"]
-        if self._epoch is not None:
-            self._sampler.set_epoch(self._epoch)
+        self._loaded = state
+        if state["epoch"] is not None:
+            self._sampler.set_epoch(state["epoch"])
         vars(self._loader).pop("_get_iterator", None)
         if self._loader.next_iter_state is not None:
             self._loader._get_iterator = self._resume
@@ -84,15 +86,23 @@ class Position:
         iterator._finished = iterator._finished or self._has_moved_on(iterator)
         if iterator._finished and hasattr(self._sampler, "next_yielded"):
             self._sampler.next_yielded = None  # Or the next epoch would begin at this position.
-        generators = self._generators()
-        if not iterator._finished and "sampler" in generators:  # The iterator goes on with it.
-            before = {k: before[k] for k, g in generators.items() if g is not generators["sampler"]}
-        self._set_generators(before)
+        if not iterator._finished:
+            self._check_order()
+        self._set_generators(before if iterator._finished else self._loaded)
         return iterator
+
+    def _check_order(self) -> None:
+        """A sampler with no state has repeated its order only if it drew the same numbers."""
+        now, then = self.state_dict().get("sampler"), self._loaded.get("sampler")
+        if self._forgets and now is not None and then is not None and not now.equal(then):
+            raise RestartAbort(
+                f"The sampler of {self._name} did not repeat the order of the epoch that is "
+                "resumed. Use shuffle=True, or seed its generator before each epoch."
+            )
 
     def _has_moved_on(self, iterator: Any) -> bool:
         """Whether the loop has gone on to a later epoch than that of the position."""
-        now, then = self._sampler_epoch(), self._epoch
+        now, then = self._sampler_epoch(), self._loaded["epoch"]
         if now is None or then is None:
             self._mention_empty_pass(iterator)
             return False
@@ -101,7 +111,7 @@ class Position:
                 f"{self._name} is remembered in epoch {then}, but the loop resumed it in epoch "
                 f"{now}. Take the epoch from memory.step, or keep it in memory.values."
             )
-        return now > then
+        return bool(now > then)
 
     def _mention_empty_pass(self, iterator: Any) -> None:
         dataset = self._loader.dataset

@@ -61,7 +61,7 @@ def is_dense(value: object) -> bool:
 
 def identity(tensor: Tensor) -> tuple[int, object]:
     """Its storage and its place there. An address would be the same for all empty tensors."""
-    inner = getattr(tensor, "_local_tensor", tensor)
+    inner = block(tensor)
     place = inner.storage_offset(), inner.shape, inner.stride(), inner.dtype
     return inner.untyped_storage()._cdata, place
 
@@ -72,6 +72,19 @@ def words(tensor: Tensor) -> Tensor:
     return real.view(_WORDS[real.element_size()])
 
 
+def join(blocks: list[Tensor]) -> Tensor:
+    """The values of blocks of one dtype and device, in a row. One block alone is not copied."""
+    flat: Tensor = vars(torch._utils)["_flatten_dense_tensors"](blocks)
+    return flat
+
+
+def scatter(flat: Tensor, blocks: list[Tensor]) -> None:
+    """Fills `blocks` from what `join` made of their like."""
+    pieces = vars(torch._utils)["_unflatten_dense_tensors"](flat, blocks)
+    for block, piece in zip(blocks, pieces, strict=True):
+        block.copy_(piece)
+
+
 def storage_users(tensor: Tensor) -> int:
     """How many tensors share its memory, itself included."""
     storage = tensor.untyped_storage()
@@ -79,14 +92,21 @@ def storage_users(tensor: Tensor) -> int:
 
 
 def is_distributed(value: object) -> bool:
+    if type(value) in PLAIN:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
+def block(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    inner: Tensor = tensor if type(tensor) in PLAIN else getattr(tensor, "_local_tensor", tensor)
+    return inner
+
+
 def local(tensor: Any) -> Tensor:
-    """This rank's block. It shares the memory, but holds no gradient, hook or mesh."""
-    inner: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return inner.detach()
+    """The memory of its block, with no gradient, hook or mesh."""
+    return block(tensor).detach()
 
 
 class Shardings:

@@ -110,7 +110,7 @@ class MemoryKeeper(Participant):
             self._recorder.finish()
 
     def function_ended(self) -> None:
-        """An update that was under way will not be committed, so no abort need wait for it."""
+        """Closes the update window, since no commit will follow."""
         self._window.updating = False
 
     def drain(self, patient: Callable[[], bool]) -> None:

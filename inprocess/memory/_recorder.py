@@ -4,19 +4,17 @@ Where every weight has a replica, nothing is copied. The ranks send their pre-up
 backup ranks and meet at a barrier before any of them updates, so a fault finds either that none has
 begun or that those who have can finish and make up for the others.
 
-Otherwise, and with `snapshot`, snapshots are copies. Before each, a barrier shows that the last is
-complete everywhere, which frees the one before that.
+Otherwise, with `snapshot`, and where a step has several updates, snapshots are copies. Before
+each, a barrier shows that the last is complete everywhere, which frees the one before that.
 """
 
 import logging
 import threading
 import time
 import zlib
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
 from msgspec.structs import replace
 
 from inprocess._torch import optimizers, streams
@@ -27,7 +25,7 @@ from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.capturer import Capturer
 from inprocess.memory._capture.copier import Copier
 from inprocess.memory._capture.objects import Objects, encode
-from inprocess.memory._capture.records import Family, Generation, Metadata, Path, PreUpdate, Share
+from inprocess.memory._capture.records import Generation, Metadata, Path, PreUpdate, Share
 from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
@@ -36,6 +34,7 @@ from inprocess.memory._options import Options
 from inprocess.memory._replication.placement import Placement
 from inprocess.memory._replication.replicator import Replicator
 from inprocess.memory._replication.schedule import Schedule
+from inprocess.memory._replication.survey import survey
 from inprocess.memory._restore import choice, spares
 from inprocess.memory._restore.restore import Restore
 
@@ -91,6 +90,7 @@ class Recorder:
         self._shipped: list[int] = []
         """The last two steps that all ranks sent copies of."""
         self._sent, self._updates = -1, 0
+        self._survey_is_due = self._holds_last_attempt = False
         self._alike = True
         """Whether the ranks that should be replicas of each other are."""
         self._snapshot = self._capture(self.step)
@@ -100,7 +100,7 @@ class Recorder:
         """
 
     def start(self, threads: list[threading.Thread]) -> None:
-        """Makes this attempt's first copies, and only then drops the last attempt's.
+        """Begins this attempt's first copies. The last attempt's stay until those have arrived.
 
         `threads` gets those that make copies and receive other ranks'.
         """
@@ -109,17 +109,33 @@ class Recorder:
         if placement.restarts and placement.size > 1:
             self._replicator = Replicator(self._peers, self._hosts, cache, threads)
         self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
-        self._record(due=True)
-        self._meet()
-        cache.keep_only(lambda generation: generation.attempt == placement.state.iteration)
+        if self._replicator and self._alike and self._unreplicated:
+            self._start_copying()
+        else:
+            self._record(due=True)
+            self._drop_last_attempt()
         cache.committed = self.step
-        if placement.spares and self._peers.rank == 0:
-            spares.dismiss(placement)
         if self._restores:
             self._audit.start(self._capturer.leaves)
         for optimizer in filter(optimizers.takes_hooks, self._objects.optimizers.values()):
-            hook = torch.compiler.disable(self._on_step)
-            self._hooks.append(optimizer.register_step_pre_hook(hook))
+            self._hooks.append(optimizers.before_update(optimizer, self._begin_update))
+
+    def _start_copying(self) -> None:
+        """Begins the copies, and drops the old model, whose memory the next step needs."""
+        self._cache.put(self._snapshot)
+        self._shipped, self._holds_last_attempt = [self.step], True
+        self._copy(send=True, in_background=True)
+        self._peers.barrier()
+        for snapshot in self._cache.snapshots():
+            if snapshot.metadata.generation.attempt != self._placement.state.iteration:
+                snapshot.invalidate()
+
+    def _drop_last_attempt(self) -> None:
+        placement, self._holds_last_attempt = self._placement, False
+        self._meet()
+        self._cache.keep_only(lambda generation: generation.attempt == placement.state.iteration)
+        if placement.spares and self._peers.rank == 0:
+            spares.dismiss(placement)
 
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point."""
@@ -134,6 +150,8 @@ class Recorder:
         due = self._is_copying() and (self._schedule.is_due(step) or not self._unreplicated)
         if not self._pre_update:
             self._begin_update()  # A gradient scaler may have skipped it.
+        if self._holds_last_attempt:
+            self._drop_last_attempt()
         if due:
             self._await_last_copy(step)
         self._snapshot, self._pre_update = self._capture(step), None
@@ -142,7 +160,7 @@ class Recorder:
         self._cache.committed, self._window.updating = step, False
         if self._restores:
             self._audit.committed(self._capturer.leaves)
-        if step in _SURVEYED and self._survey(may_differ=False):
+        if (step in _SURVEYED or self._survey_is_due) and self._survey(may_differ=False):
             self._record(due=True)
         if self._saver.is_due(step):
             self._saver.save(self._snapshot, self._theirs, self._objects)
@@ -156,10 +174,7 @@ class Recorder:
         return self._updates > 0
 
     def flush(self) -> None:
-        """Gives the backup rank the last commit.
-
-        The other ranks may or may not be doing the same.
-        """
+        """Gives the backup rank the last commit, whether or not the others do the same."""
         if not self._replicator:
             return
         self._settle()
@@ -187,22 +202,6 @@ class Recorder:
     def _is_guarding(self) -> bool:
         return self._placement.restarts and not self._is_copying()
 
-    def _on_step(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """A closure computes the gradients, so with one the update begins when it returns."""
-        closure: Callable[[], Any] | None = kwargs.get("closure", args[1] if args[1:] else None)
-        if not callable(closure):
-            self._begin_update()
-            return None
-
-        def then_update() -> Any:
-            loss = closure()
-            self._begin_update()
-            return loss
-
-        if "closure" in kwargs:
-            return args, kwargs | {"closure": then_update}
-        return (args[0], then_update, *args[2:]), kwargs
-
     def _begin_update(self) -> None:
         self._updates += 1
         self._copier.await_made()
@@ -213,7 +212,7 @@ class Recorder:
             if self._alike:
                 self._audit.updating(self.step, self._snapshot.watch)
             pre_update = self._send_pre_update()
-            self._window.open(self._peers.barrier, self._check)
+            self._window.open(self._agree, self._check)
             self._pre_update = pre_update
         self._cache.updated = True
         self._snapshot.invalidate()
@@ -221,21 +220,17 @@ class Recorder:
     def _send_pre_update(self) -> PreUpdate:
         last = self._snapshot.metadata.local_state or {}
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
-        # Walking these would cost most, and they hold nothing that a replica does not.
-        objects = self._objects
-        skip = objects.steady | (objects.modules.keys() - {path[0] for path in last})
-        others, weights = objects.leaves(skip).others, self._snapshot.entries
-        pre_update = PreUpdate(
-            encode({p: v for p, v in others.items() if p not in weights}), earlier
-        )
+        pre_update = PreUpdate(encode(self._objects.own_values(self._snapshot.metadata)), earlier)
         snapshot = Snapshot(
             Metadata(self._generation(self.step + 1), self._peers.rank, pre_update=pre_update)
         )
         self._cache.put(snapshot)
         if self._replicator:
-            self._replicator.send(snapshot, set(), self._needed())
-            self._replicator.settle()
+            self._replicator.swap(snapshot.metadata)
         return pre_update
+
+    def _agree(self) -> None:
+        self._survey_is_due |= self._peers.any(self._cache.needs_copies)
 
     def _check(self) -> None:
         """Waits for the device, since an update must not queue behind a collective that fails."""
@@ -259,7 +254,7 @@ class Recorder:
         return snapshot
 
     def _record(self, due: bool) -> None:
-        """`due` asks for a receipt or, in a job that copies, for the copy that all ranks send."""
+        """Keeps the step. `due` asks for a receipt, or for the copy that all ranks send."""
         if not self._alike or not self._placement.restarts:
             return
         if not self._is_copying():
@@ -276,7 +271,7 @@ class Recorder:
             self._cache.prune(self._snapshot.metadata, self._needed())
             self._cache.put(self._snapshot)
 
-    def _copy(self, send: bool) -> None:
+    def _copy(self, send: bool, in_background: bool = False) -> None:
         snapshot, shares, needed = self._snapshot, self._unreplicated, self._needed()
         replicator = self._replicator if send else None
 
@@ -285,9 +280,10 @@ class Recorder:
             replicator.send(copy, shares, needed)
             replicator.settle()
 
-        self._cache.prune(snapshot.metadata, set(needed) - {self.step})
-        overlaps = not self._always_copies and any(w.is_cuda for w in snapshot.weights.values())
-        steady = self._objects.steady if overlaps else ()
+        if not in_background:
+            self._cache.prune(snapshot.metadata, set(needed) - {self.step})
+        overlaps = in_background or any(weight.is_cuda for weight in snapshot.weights.values())
+        steady = self._objects.steady if overlaps and not self._always_copies else ()
         self._copier.start(snapshot, shares, steady, deliver if replicator and shares else None)
         if replicator:
             self._sent = self.step
@@ -307,7 +303,7 @@ class Recorder:
             self._replicator.send(snapshot, set(), self._needed(), receipt)
 
     def _needed(self) -> list[int]:
-        """Until the next barrier, other ranks may be a step behind."""
+        """The steps to keep. Until the next barrier, other ranks may be a step behind."""
         recent = self._always_copies or not self._unreplicated
         return [*self._shipped, self.step, *([self.step - 1] if recent else [])]
 
@@ -322,21 +318,13 @@ class Recorder:
 
     def _survey(self, may_differ: bool) -> bool:
         """Checks that replicas are alike, and finds who has none. Returns whether that is news."""
-        before = self._alike, self._always_copies
-        own = {Share(Family(self._peers.rank % self._parts)): 0} | self._snapshot.sum_up()
-        mine = list(own.items()), self._cache.needs_copies
-        found, needs = zip(
-            *self._peers.gather(mine, tuple[list[tuple[Share, int]], bool]), strict=True
-        )
-        self._cache.needs_copies = any(needs)
-        self._always_copies |= any(needs)
-        self._alike = len({pair for pairs in found for pair in pairs}) == len(
-            {share for pairs in found for share, _ in pairs}
-        )
+        before, self._survey_is_due = (self._alike, self._always_copies), False
+        shares, self._alike, needed = survey(self._peers, self._snapshot, self._cache.needs_copies)
+        self._cache.needs_copies = needed
+        self._always_copies |= needed
         if not self._alike and not may_differ:
             self._treat_as_unreplicated()
             return self._survey(may_differ=False) or True
-        shares = [[share for share, _ in pairs] for pairs in found]
         self._unreplicated = choice.unreplicated(shares, self._hosts) if self._replicator else set()
         self._theirs = {share for held in shares[: self._peers.rank] for share in held}
         return before != (self._alike, self._always_copies)

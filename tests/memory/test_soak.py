@@ -50,7 +50,7 @@ def torment(job, kills, shrinks):
         return [event for event in found if event["iteration"] == found[-1]["iteration"]]
 
     def is_safe():
-        return any(event["iteration"] > killed_in for event in job.events("resumed"))
+        return any(event["iteration"] > killed_in for event in job.events("committed"))
 
     for fault in range(FAULTS):
         until(lambda: len(entered()) == size)  # noqa: B023

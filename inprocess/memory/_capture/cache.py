@@ -68,10 +68,11 @@ class SnapshotCache:
                 self.pool.give(snapshot if reuse else None)
 
     def prune(self, successor: Metadata, keep: Collection[int]) -> None:
-        """Drops that rank's snapshots of that attempt, but for the steps in `keep`."""
-        owner = successor.generation.attempt, successor.rank
+        """Drops that rank's snapshots of that attempt up to that step, but for those in `keep`."""
+        owner, last = (successor.generation.attempt, successor.rank), successor.generation.step
         for generation, rank in list(self._snapshots):
-            if (generation.attempt, rank) == owner and generation.step not in keep:
+            unwanted = generation.step <= last and generation.step not in keep
+            if unwanted and (generation.attempt, rank) == owner:
                 self.pool.give(self._snapshots.pop((generation, rank), None))
 
     def kept_bytes(self) -> int:

@@ -42,9 +42,14 @@ class Capturer:
         if places and places == self._places:
             return
         self._entries = {}
+        known: dict[object, Entry] = {}
         for path, weight in weights.items():
             try:
-                self._entries[path] = self._entry(weight, parts)
+                codec.check_dense(tensors.block(weight))
+                form = None if tensors.is_distributed(weight) else (weight.shape, weight.dtype)
+                if form is None or form not in known:
+                    known[form] = self._entry(weight, parts)
+                self._entries[path] = known[form]
             except TypeError as error:
                 raise refusal(path, error) from None
         self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
@@ -53,7 +58,6 @@ class Capturer:
         self._places = places
 
     def _entry(self, weight: Tensor, parts: int) -> Entry:
-        codec.check_dense(tensors.local(weight))
         shape, dtype = tuple(weight.shape), codec.dtype_name(weight.dtype)
         if not tensors.is_distributed(weight):
             return Entry(shape, dtype, Share(Family(self._rank % parts)))

@@ -35,12 +35,17 @@ class Checksums:
 
 
 def _rows(block: Tensor) -> Tensor:
-    if not block.is_contiguous() or not block.numel():
-        return tensors.words(block).unsqueeze(0).unsqueeze(0)
-    flat = block.view(-1)
-    aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.element_size() % 8)
-    if flat.dtype is torch.float64:  # In whole words, two changes of sign would cancel.
-        words = flat.view(torch.int32)
-    else:
-        words = flat.view(torch.int64) if aligned else tensors.words(flat).view(-1)
-    return words.view(math.gcd(len(words), _PIECES), -1)
+    """Its memory as integers, with a row for each sum."""
+    words = tensors.words(block)
+    if words.dtype is torch.int64:  # In whole words, two changes of sign would cancel.
+        words = words.unsqueeze(-1).view(torch.int32)
+    elif words.is_contiguous() and _fills_long_words(words):  # They add up fastest.
+        words = words.view(-1).view(torch.int64)
+    if not words.is_contiguous() or not words.numel():
+        return words.unsqueeze(0)
+    return words.view(math.gcd(words.numel(), _PIECES), -1)
+
+
+def _fills_long_words(words: Tensor) -> bool:
+    start = words.storage_offset() * words.element_size()
+    return words.nbytes > 0 and words.nbytes % 8 == start % 8 == 0

@@ -24,7 +24,7 @@ _CONTAINERS = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 def encode(value: object) -> bytes:
-    """Raises `TypeError` for anything but data."""
+    """Packs `value`. Raises `TypeError` for anything but data."""
     try:
         return msgspec.msgpack.encode(_tag(value))
     except msgspec.EncodeError:

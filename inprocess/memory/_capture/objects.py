@@ -39,6 +39,7 @@ class Objects:
         self.values: dict[Any, Any] = {}
         self._all = {name: _stateful(name, thing) for name, thing in given.items()}
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
+        self._layers = {name: list(module.modules()) for name, module in self.modules.items()}
         self.generators = {*self._of_type(generators.Generator), GLOBAL_GENERATORS}
         self.optimizers: dict[Any, Any] = {}
         """Every torch optimizer, by the name under which its state is read directly."""
@@ -71,18 +72,24 @@ class Objects:
         given = filter(optimizers.is_optimizer, self.given.values())
         return optimizers.takes_hooks(optimizer) and any(o.state is optimizer.state for o in given)
 
-    def leaves(self, skip: Collection[object] = ()) -> Leaves:
-        """The state as it is now. With `skip`, it lacks what only the whole can tell, too."""
-        found = Leaves({}, {})
-        self._unnoticed(functools.partial(self._read, skip, found))
-        if not skip:
-            if self._inner:
-                inner.merge_aliases(found, self._inner, self._wrappers)
-            self._structure.add_to(found, inner.name_parameters(found, self.optimizers))
-            self._attributes.add_to(found)
-        flatten((VALUES,), self.values, (), found)
-        flatten((GLOBAL_GENERATORS,), generators.GLOBAL.state_dict(), (), found)
+    def leaves(self) -> Leaves:
+        """The state as it is now."""
+        found = self._walk(())
+        if self._inner:
+            inner.merge_aliases(found, self._inner, self._wrappers)
+        self._structure.add_to(found, inner.name_parameters(found, self.optimizers))
+        self._attributes.add_to(found)
         return found
+
+    def own_values(self, last: Metadata) -> dict[Path, Any]:
+        """The values that may differ by rank, given what the `last` commit held.
+
+        Optimizers and bare modules would cost most, and hold nothing that a replica does not.
+        """
+        stateful = {path[0] for path in last.local_state or {}}
+        bare = {n for n, layers in self._layers.items() if not modules.has_buffers(layers)}
+        others = self._walk(self.steady | (bare - stateful)).others
+        return {path: value for path, value in others.items() if path not in (last.entries or {})}
 
     def unrestorable(self, found: Leaves, added: Collection[Path]) -> list[Path]:
         """Those of `added` that a restore cannot give to objects that were built without them."""
@@ -124,9 +131,11 @@ class Objects:
         self._check_names([*entries, *local_state], [*fresh.weights, *fresh.others])
         for path in fresh.weights.keys() & entries.keys():
             weight, entry = fresh.weights[path], entries[path]
-            now = f"{codec.dtype_name(weight.dtype)}{list(weight.shape)}"
-            then = f"{entry.dtype}{list(entry.shape)}"
-            if now != then and path[0] not in self.optimizers:
+            dtype = codec.dtype_name(weight.dtype)
+            if (dtype, weight.shape) != (entry.dtype, entry.shape) and path[
+                0
+            ] not in self.optimizers:
+                now, then = f"{dtype}{list(weight.shape)}", f"{entry.dtype}{list(entry.shape)}"
                 raise mismatch(f"{dotted(path)} is {now}, but is remembered as {then}")
 
     def load(self, weights: dict[Path, Tensor], local_state: LocalState) -> None:
@@ -134,7 +143,7 @@ class Objects:
         values = {path: codec.decode(data) for path, data in local_state.items()} | weights
         aliases = inner.aliases(values.get((inner.ALIASES,)))
         states = nest(values | {path: values[outer] for path, outer in aliases.items()})
-        copied = {name for name, module in self.modules.items() if modules.is_plain(module)}
+        copied = {name for name, layers in self._layers.items() if modules.is_plain(layers)}
         load = functools.partial(self._load_all, states, copied)
         self._unnoticed(load, loading=True) if self._inner <= states.keys() else load()
         self.values.clear()
@@ -144,6 +153,13 @@ class Objects:
 
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {name: thing for name, thing in self._all.items() if isinstance(thing, kind)}
+
+    def _walk(self, skip: Collection[object]) -> Leaves:
+        found = Leaves({}, {})
+        self._unnoticed(functools.partial(self._read, skip, found))
+        flatten((VALUES,), self.values, (), found)
+        flatten((GLOBAL_GENERATORS,), generators.GLOBAL.state_dict(), (), found)
+        return found
 
     def _read(self, skip: Collection[object], found: Leaves) -> None:
         for name, thing in self._all.items():
@@ -259,7 +275,7 @@ def _load_module(module: torch.nn.Module, state: dict[str, Any], by_copying: boo
     for key, value in state.items():
         if (own[key].shape, own[key].dtype) != (value.shape, value.dtype):
             raise ValueError(f"{key} is remembered as {value.dtype}{list(value.shape)}")
-        tensors.local(own[key]).copy_(tensors.local(value))
+        tensors.local(own[key]).copy_(tensors.block(value))
 
 
 def _call_all(functions: list[Callable[[], None] | None]) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 import attrs
+import msgspec
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from inprocess.memory._capture.checksums import Checksums
 from inprocess.memory._capture.codec import dtype_named, to_bytes
 from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
-_ALIGNMENT = 16
+_ALIGNMENT, _SAMPLED = 16, 256
 
 
 class Watch:
@@ -74,13 +75,20 @@ class Snapshot:
 
     def sum_up(self) -> dict[Share, int]:
         """A checksum of each share, which is the same on its replicas."""
-        lines: dict[Share, list[str]] = defaultdict(list)
-        for path, weight in self.weights.items():
-            words, entry = tensors.words(weight).reshape(-1), self.entries[path]
-            # The sum wraps around, and alone would often miss a change of sign or of scale.
-            sums = int(words.sum(dtype=words.dtype)), zlib.crc32(to_bytes(words[:256]))
-            lines[entry.share].append(f"{path} {entry.shape} {sums}")
-        return {share: zlib.crc32(repr(sorted(own)).encode()) for share, own in lines.items()}
+        sums: dict[Share, int] = defaultdict(int)
+        small: dict[tuple[Share, object, object], list[Tensor]] = defaultdict(list)
+        for path in sorted(self.weights, key=repr):
+            weight, share = self.weights[path], self.entries[path].share
+            if weight.numel() > _SAMPLED:
+                words = tensors.words(weight).reshape(-1)
+                # The sum wraps around, and alone would often miss a change of sign or of scale.
+                weight = torch.cat([words[:_SAMPLED], words.sum(0, True, dtype=words.dtype)])
+            small[share, weight.dtype, weight.device].append(weight)
+        for path, entry in self.entries.items():
+            sums[entry.share] ^= zlib.crc32(msgspec.msgpack.encode((path, entry.shape)))
+        for (share, *_), blocks in small.items():
+            sums[share] = zlib.crc32(to_bytes(tensors.join(blocks)), sums[share])
+        return sums
 
 
 class Pool:

@@ -156,6 +156,8 @@ def _regroup(optimizer: Any, groups: list[list[Path]], fresh: Leaves) -> None:
         del optimizer.param_groups[len(groups) :]
         optimizer.param_groups.extend({} for _ in groups[len(optimizer.param_groups) :])
         for group, paths in zip(optimizer.param_groups, groups, strict=True):
+            weights = [fresh.weights[path] for path in paths]
+            if list(map(id, weights)) == list(map(id, group.get("params", ()))) and weights:
+                continue
             own = {tensors.identity(p): p for p in group.get("params", ())}
-            weights = (fresh.weights[path] for path in paths)
             group["params"] = [own.get(tensors.identity(weight), weight) for weight in weights]

@@ -12,6 +12,8 @@ from inprocess.memory._capture.leaves import Leaves
 from inprocess.memory._capture.objects import Objects, mismatch
 from inprocess.memory._capture.records import Entry, Path, dotted
 
+_CPU = torch.device("cpu")
+
 
 class Target(NamedTuple):
     """One weight that is to be restored."""
@@ -26,13 +28,13 @@ class Target(NamedTuple):
     def empty(self) -> Tensor:
         dtype = dtype_named(self.entry.dtype)
         if self.like is not None and self.alike:  # Fused optimizers need the same strides.
-            return torch.empty_like(tensors.local(self.like), dtype=dtype)
+            return torch.empty_like(tensors.block(self.like), dtype=dtype)
         return torch.empty(self.box.size, dtype=dtype, device=self.device)
 
     @property
     def device(self) -> torch.device:
         follows = self.like is not None and (self.alike or self._is_distributed())
-        return tensors.local(self.like).device if follows else torch.device("cpu")
+        return tensors.block(self.like).device if follows else _CPU
 
     def wrap(self, block: Tensor) -> Tensor:
         if not self._is_distributed():
@@ -54,7 +56,9 @@ def targets(objects: Objects, entries: dict[Path, Entry], fresh: Leaves) -> dict
         alike = like is not None and like.shape == entry.shape
         alike &= bool(entry.shape) or entry.dims is not None or path in fresh.weights
         target = Target(entry, tensors.box(entry.shape, (), ()), like, alike)
-        if tensors.is_distributed(sample := target.wrap(torch.empty(0))):
+        if tensors.is_distributed(like) and tensors.is_distributed(
+            sample := target.wrap(torch.empty(0))
+        ):
             splits, coordinates, *_ = objects.shardings.of(sample)
             target = target._replace(box=tensors.box(entry.shape, splits, coordinates))
         found[path] = target

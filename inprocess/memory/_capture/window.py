@@ -14,7 +14,7 @@ _GRACE = 0.05
 class UpdateWindow:
     """The time from an update to its commit.
 
-    Each side sets its flag before it reads the other's.
+    The function's thread and the abort thread each set their flag before they read the other's.
     """
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class UpdateWindow:
         self._agreeing = self._barred = False
 
     def open(self, agree: Callable[[], None], check: Callable[[], None]) -> None:
-        """`check` raises once the attempt is ending."""
+        """Opens it once all ranks `agree`. `check` raises if the attempt is ending."""
         try:
             self._agreeing = True
             check()
@@ -35,7 +35,7 @@ class UpdateWindow:
             check()
 
     def await_closing(self, patient: Callable[[], bool]) -> None:
-        """On the abort thread. An agreement that others have seen is given time to arrive here."""
+        """Holds the abort back while it is open, or an agreement may be on its way here."""
         poll(lambda: not self._agreeing, _GRACE, 0.0005)
         self._barred = True
         poll(lambda: not (self.updating and patient()), math.inf, 0.0005)

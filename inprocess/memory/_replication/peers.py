@@ -11,18 +11,33 @@ from inprocess.memory._capture.codec import from_bytes, to_bytes
 
 T = TypeVar("T")
 
+_VOTES = 0x10
+
 
 class Peers:
     """Barriers and exchanges of small values."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        """`group` is `None` for one rank alone."""
+        """`group` is `None` where there is only one rank."""
         self.group: Any = group
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
 
     def barrier(self) -> None:
         if self.group:
             self.group.barrier().wait()
+
+    def any(self, flag: bool) -> bool:
+        """A barrier that tells whether any rank raised `flag`.
+
+        It is made of sends, since a collective would wake one of Gloo's threads and wait for it.
+        """
+        for step in (1 << power for power in range((self.size - 1).bit_length())):
+            mine, theirs = from_bytes(bytes([flag])), from_bytes(b"\0")
+            receipt = self.group.recv([theirs], (self.rank - step) % self.size, _VOTES)
+            self.group.send([mine], (self.rank + step) % self.size, _VOTES).wait()
+            receipt.wait()
+            flag = flag or bool(theirs)
+        return flag
 
     def gather(self, value: T, kind: Any) -> list[T]:
         return list(self.exchange(dict.fromkeys(range(self.size), value), kind).values())

@@ -4,10 +4,11 @@ A backup rank takes them in on a thread, whenever they come. So a rank can send 
 do not send, as at a safe point that the coordinator then withdraws.
 """
 
+import functools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +22,7 @@ from inprocess.memory._capture.records import Metadata, Path, Record, Share
 from inprocess.memory._capture.snapshot import Snapshot, lay_out, room
 from inprocess.memory._replication.peers import Peers
 
-_SNAPSHOTS, _RECEIPTS = 1, 2
+_SNAPSHOTS, _RECEIPTS, _PRE_UPDATES = 1, 2, 3
 _FOR_EVER = timedelta(days=365)  # The abort ends this wait, or the end of the attempt.
 _HEAD = 1 << 15  # A small message comes whole with its length, which saves a round trip.
 
@@ -61,7 +62,9 @@ class Replicator:
         chosen = backup_ranks(hosts)
         self._group, self._backup = peers.group, chosen[peers.rank]
         self._under_way: list[Any] = []
-        for source in (rank for rank, backup in enumerate(chosen) if backup == peers.rank):
+        self._cache = cache
+        self._sources = [rank for rank, backup in enumerate(chosen) if backup == peers.rank]
+        for source in self._sources:
             work = peers.group, source, cache
             thread = threading.Thread(target=_keep, args=work, name="inprocess-backup", daemon=True)
             threads.append(thread)
@@ -70,24 +73,37 @@ class Replicator:
     def send(
         self, snapshot: Snapshot, shares: set[Share], keep: list[int], receipt: bool = True
     ) -> None:
-        """Does not wait. `snapshot` must be a copy that begins with `shares`, if there are any."""
+        """Starts to send the local state and `shares`, with which its buffer must begin."""
         paths = [
             path for path in snapshot.weights if shares and snapshot.entries[path].share in shares
         ]
         metadata = (
             snapshot.metadata if paths else msgspec.structs.replace(snapshot.metadata, entries=None)
         )
-        body = msgspec.msgpack.encode(_Message(metadata, paths, keep, receipt))
-        data = from_bytes((len(body).to_bytes(8) + body).ljust(_HEAD))
-        pieces = [data[:_HEAD], data[_HEAD:]]
+        pieces = _pack(_Message(metadata, paths, keep, receipt))
         if paths and snapshot.buffer is not None:
             pieces.append(snapshot.buffer[: room(snapshot.entries[path] for path in paths)])
         group, backup = self._group, self._backup
-        self._under_way += [
-            group.send([piece], backup, _SNAPSHOTS) for piece in pieces if len(piece)
-        ]
+        self._under_way += [group.send([piece], backup, _SNAPSHOTS) for piece in pieces]
         if receipt:
             self._under_way.append(group.recv([_empty(1)], backup, _RECEIPTS))
+
+    def swap(self, metadata: Metadata) -> None:
+        """Sends a pre-update state, and takes in those of the ranks that this one backs up.
+
+        All ranks call it, so it needs no thread and no receipt: a barrier after it says as much.
+        """
+        group = self._group
+        heads = [_empty(_HEAD) for _ in self._sources]
+        arrivals = [
+            group.recv([h], s, _PRE_UPDATES) for h, s in zip(heads, self._sources, strict=True)
+        ]
+        self._under_way += [group.send([p], self._backup, _PRE_UPDATES) for p in _pack(metadata)]
+        for source, head, arrival in zip(self._sources, heads, arrivals, strict=True):
+            arrival.wait()
+            body = _unpack(head, functools.partial(_receive, group, source, _PRE_UPDATES))
+            self._cache.put(Snapshot(msgspec.msgpack.decode(body, type=Metadata)))
+        self.settle()
 
     def settle(self) -> None:
         """Waits until the backup rank holds all that was sent, up to the last with a receipt."""
@@ -96,17 +112,12 @@ class Replicator:
 
 
 def _keep(group: Any, source: int, cache: SnapshotCache) -> None:
-    def receive(data: torch.Tensor) -> torch.Tensor:
-        if len(data):
-            group.recv([data], source, _SNAPSHOTS).wait(_FOR_EVER)
-        return data
-
+    receive = functools.partial(_receive, group, source, _SNAPSHOTS)
     try:
         while True:
-            head = to_bytes(receive(_empty(_HEAD)))
-            end = 8 + int.from_bytes(head[:8])
-            data = head + to_bytes(receive(_empty(end - _HEAD))) if end > _HEAD else head
-            message = msgspec.msgpack.decode(data[8:end], type=_Message)
+            message = msgspec.msgpack.decode(
+                _unpack(receive(_empty(_HEAD)), receive), type=_Message
+            )
             cache.prune(message.metadata, message.keep)
             snapshot = Snapshot(message.metadata)
             if message.paths:
@@ -121,6 +132,23 @@ def _keep(group: Any, source: int, cache: SnapshotCache) -> None:
             logging.getLogger("inprocess").exception(
                 "inprocess: cannot keep rank %d's copy.", source
             )
+
+
+def _pack(record: Record) -> list[torch.Tensor]:
+    body = msgspec.msgpack.encode(record)
+    data = from_bytes((len(body).to_bytes(8) + body).ljust(_HEAD))
+    return [data] if len(data) == _HEAD else [data[:_HEAD], data[_HEAD:]]
+
+
+def _unpack(head: torch.Tensor, receive: Callable[[torch.Tensor], torch.Tensor]) -> bytes:
+    data = to_bytes(head)
+    end = 8 + int.from_bytes(data[:8])
+    return data[8:end] + (to_bytes(receive(_empty(end - _HEAD))) if end > _HEAD else b"")
+
+
+def _receive(group: Any, source: int, tag: int, data: torch.Tensor) -> torch.Tensor:
+    group.recv([data], source, tag).wait(_FOR_EVER)
+    return data
 
 
 def _empty(size: int) -> torch.Tensor:

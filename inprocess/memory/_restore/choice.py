@@ -86,7 +86,7 @@ class Catalogue:
 
 
 def catalogues(inventories: Sequence[Inventory]) -> list[Catalogue]:
-    """Of the generations that lack no weight, newest first."""
+    """The catalogues of the generations that lack no weight, newest first."""
     sources: dict[Generation, list[Source]] = defaultdict(list)
     for process, inventory in enumerate(inventories):
         for holding in inventory.holdings:
@@ -106,5 +106,5 @@ def unreplicated(shares: Sequence[Sequence[Share]], hosts: Sequence[str]) -> set
 
 
 def _nearest(sources: Sequence[Source], rank: int) -> Source:
-    """This process if it can be; otherwise the load is spread."""
+    """Picks a source: this process if it is one, or else so that the load is spread."""
     return next((source for source in sources if source[0] == rank), sources[rank % len(sources)])

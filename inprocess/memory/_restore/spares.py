@@ -18,7 +18,7 @@ _PATIENCE = 2.0
 def offer(
     placement: Placement, cache: SnapshotCache, await_key: Callable[[dist.Store, str], bool]
 ) -> None:
-    """On a spare. `await_key` returns false if the attempt ends first."""
+    """Serves what this spare holds. `await_key` returns false if the attempt ends first."""
     store: Any = placement.store()
     store.append("offers", f"{placement.state.rank} ")
     if not await_key(store, "called"):
@@ -42,7 +42,7 @@ def call_in(placement: Placement) -> list[int]:
 
 
 def dismiss(placement: Placement) -> None:
-    """On rank 0, once the active ranks need nothing that a spare holds."""
+    """On rank 0: tells the spares that the active ranks need nothing that they hold."""
     store = placement.store()
     store.compare_set("called", "", "[]")
     store.set("safe", "")

@@ -1,6 +1,7 @@
 """Moves weights from the processes that hold them to the ranks that lack them, and reshards."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -9,13 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from inprocess._torch import streams
+from inprocess._torch import streams, tensors
 from inprocess._torch.tensors import Box
 from inprocess.memory._capture.cache import SnapshotCache
-from inprocess.memory._capture.records import Path, Record
+from inprocess.memory._capture.records import Entry, Path, Record
 from inprocess.memory._capture.targets import Target
 from inprocess.memory._replication.peers import Peers
 from inprocess.memory._restore.choice import Catalogue, Source
+
+_BATCH = 1 << 18
+"""Blocks with fewer elements travel together, since a message costs more than copying them."""
+
+_Overlap = tuple[Source, Box | None, Box | None]
+"""Who holds a block, and where it lies in theirs and in ours. `None` is the whole."""
 
 
 class _Order(Record, frozen=True):
@@ -24,8 +31,8 @@ class _Order(Record, frozen=True):
     path: Path
     rank: int
     """Whose snapshot it is in."""
-    box: Box
-    """Within that rank's block."""
+    box: Box | None
+    """Within that rank's block, unless it is all of that."""
     by_device: bool
 
 
@@ -43,7 +50,10 @@ class Transfer:
 
     def __init__(self, peers: Peers, cache: SnapshotCache, catalogue: Catalogue) -> None:
         self._peers, self._cache, self._catalogue = peers, cache, catalogue
-        self._orders: dict[int, list[_Order]] = defaultdict(list)
+        self._wanted: dict[tuple[int, bool, torch.dtype], list[tuple[_Order, Tensor]]]
+        self._wanted = defaultdict(list)
+        """By sender, route and dtype: each order, and the place that it fills."""
+        self._known: dict[tuple[Entry, Box], list[_Overlap]] = {}
         self._moves: list[_Move] = []
         whole_job = dist.is_initialized() and dist.get_world_size() == peers.size
         self._nccl = whole_job and "nccl" in dist.get_backend()
@@ -51,9 +61,14 @@ class Transfer:
     def run(self, targets: dict[Path, Target], copied: Collection[object]) -> dict[Path, Tensor]:
         """All processes call it. The objects named in `copied` keep no tensor that they load."""
         blocks = {path: self._plan(path, t, path[0] in copied) for path, t in targets.items()}
-        for receiver, orders in self._peers.exchange(self._orders, list[_Order]).items():
-            for order in orders:
-                self._plan_send(receiver, order)
+        batches: dict[int, list[list[_Order]]] = defaultdict(list)
+        for (sender, *_), wanted in self._wanted.items():
+            for orders, places in _batches(wanted):
+                batches[sender].append(orders)
+                self._plan_receive(sender, orders[0], places)
+        for receiver, asked in self._peers.exchange(batches, list[list[_Order]]).items():
+            for orders in asked:
+                self._plan_send(receiver, orders)
         self._moves.sort(key=lambda move: move.key)
         for _, moves in itertools.groupby(self._moves, lambda move: move.key[0]):
             for finish in [move.start() for move in moves]:
@@ -61,7 +76,8 @@ class Transfer:
         return blocks
 
     def _plan(self, path: Path, target: Target, copied: bool) -> Tensor:
-        overlaps = list(self._overlaps(target))
+        if (overlaps := self._known.get(key := (target.entry, target.box))) is None:
+            overlaps = self._known[key] = list(self._overlaps(target))
         if len(overlaps) == 1 and overlaps[0][0][0] == self._peers.rank:
             snapshot = self._cache.get(self._catalogue.generation, overlaps[0][0][1].rank)
             held = snapshot.weights[path]
@@ -75,12 +91,11 @@ class Transfer:
             if sender == self._peers.rank:
                 _cut(block, mine).copy_(self._held(order))
             else:
-                self._orders[sender].append(order)
-                self._plan_receive(sender, order, _cut(block, mine))
+                self._wanted[sender, by_device, block.dtype].append((order, _cut(block, mine)))
         return block
 
-    def _overlaps(self, target: Target) -> Iterator[tuple[Source, Box, Box]]:
-        """Each block that was held and is wanted: from whom, where in theirs and where in ours."""
+    def _overlaps(self, target: Target) -> Iterator[_Overlap]:
+        """Each block that was held and is wanted."""
         want = target.box
         for share in target.entry.share.family.shares():
             have = share.box(target.entry.shape)
@@ -88,31 +103,39 @@ class Transfer:
             ends = (map(sum, zip(*box, strict=True)) for box in (have, want))
             size = _minus(tuple(map(min, *ends)), start)
             if all(length > 0 for length in size):
-                theirs, mine = (Box(_minus(start, box.offset), size) for box in (have, want))
+                theirs, mine = (
+                    None if size == box.size else Box(_minus(start, box.offset), size)
+                    for box in (have, want)
+                )
                 yield self._catalogue.share(share, self._peers.rank), theirs, mine
 
-    def _plan_send(self, receiver: int, order: _Order) -> None:
+    def _plan_send(self, receiver: int, orders: list[_Order]) -> None:
+        first = orders[0]
+
         def start() -> Any:
-            data = self._held(order).to(streams.own() if order.by_device else "cpu").contiguous()
-            return self._group(order).send([_raw(data)], receiver, 0).wait
+            device = streams.own() if first.by_device else torch.device("cpu")
+            data = tensors.join([self._held(order).to(device) for order in orders])
+            return self._group(first).send([_raw(data)], receiver, 0).wait
 
-        self._moves.append(_Move((repr(order.path), self._peers.rank, receiver), start))
+        self._moves.append(_Move((_name(first), self._peers.rank, receiver), start))
 
-    def _plan_receive(self, sender: int, order: _Order, place: Tensor) -> None:
+    def _plan_receive(self, sender: int, first: _Order, places: list[Tensor]) -> None:
         def start() -> Callable[[], None]:
-            direct = place.is_contiguous() and (order.by_device or place.is_cpu)
-            device = place.device if order.by_device else "cpu"
-            data = place if direct else torch.empty(place.shape, dtype=place.dtype, device=device)
-            work = self._group(order).recv([_raw(data)], sender, 0)
+            data = places[0]
+            direct = len(places) == 1 and data.is_contiguous() and (first.by_device or data.is_cpu)
+            if not direct:
+                size, device = sum(map(Tensor.numel, places)), data.device
+                data = data.new_empty(size, device=device if first.by_device else "cpu")
+            work = self._group(first).recv([_raw(data)], sender, 0)
 
             def finish() -> None:
                 work.wait()
                 if not direct:
-                    place.copy_(data)
+                    tensors.scatter(data, places)
 
             return finish
 
-        self._moves.append(_Move((repr(order.path), sender, self._peers.rank), start))
+        self._moves.append(_Move((_name(first), sender, self._peers.rank), start))
 
     def _held(self, order: _Order) -> Tensor:
         snapshot = self._cache.get(self._catalogue.generation, order.rank)
@@ -122,11 +145,30 @@ class Transfer:
         return dist.group.WORLD if order.by_device else self._peers.group
 
 
+def _batches(wanted: list[tuple[_Order, Tensor]]) -> list[tuple[list[_Order], list[Tensor]]]:
+    batches: list[tuple[list[_Order], list[Tensor]]] = []
+    filled = math.inf
+    for order, place in wanted:
+        if filled + place.numel() > _BATCH:
+            batches.append(([], []))
+            filled = 0
+        batches[-1][0].append(order)
+        batches[-1][1].append(place)
+        filled += place.numel()
+    return batches
+
+
+def _name(order: _Order) -> str:
+    return repr(order.path)
+
+
 def _minus(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(a - b for a, b in zip(left, right, strict=True))
 
 
-def _cut(tensor: Tensor, box: Box) -> Tensor:
+def _cut(tensor: Tensor, box: Box | None) -> Tensor:
+    if box is None:
+        return tensor
     return tensor[tuple(slice(start, start + size) for start, size in zip(*box, strict=True))]
 
 
