@@ -121,14 +121,14 @@ class Recorder:
             self._hooks.append(optimizers.before_update(optimizer, self._begin_update))
 
     def _start_copying(self) -> None:
-        """Begins the copies, and drops the old model, whose memory the next step needs."""
+        """Drops the old model, whose memory the next step needs, and begins the copies."""
         self._cache.put(self._snapshot)
         self._shipped, self._holds_last_attempt = [self.step], True
-        self._copy(send=True, in_background=True)
         self._peers.barrier()
         for snapshot in self._cache.snapshots():
             if snapshot.metadata.generation.attempt != self._placement.state.iteration:
                 snapshot.invalidate()
+        self._copy(send=True, in_background=True)
 
     def _drop_last_attempt(self) -> None:
         placement, self._holds_last_attempt = self._placement, False

@@ -204,10 +204,10 @@ def main():
                 print(f"| {describe(kind, {})}, {title} | {cells} |", flush=True)
     if "tensors" in args.tables:
         print("\n| Restore | After an exception | Onto a spare |\n|---|---|---|")
-        for count in 1000, 5000:
+        for count in 1250, 5000:  # AdamW adds three tensors to each parameter.
             times = restore("ddp", count // 2, NARROW)[:2]
             cells = " | ".join(f"{took * 1e3:.0f} ms" for took in times)
-            print(f"| DDP, {count:,} small parameters | {cells} |", flush=True)
+            print(f"| DDP, {4 * count:,} tensors of {count:,} parameters | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

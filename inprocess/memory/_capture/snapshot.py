@@ -77,15 +77,15 @@ class Snapshot:
         """A checksum of each share, which is the same on its replicas."""
         sums: dict[Share, int] = defaultdict(int)
         small: dict[tuple[Share, object, object], list[Tensor]] = defaultdict(list)
-        for path in sorted(self.weights, key=repr):
-            weight, share = self.weights[path], self.entries[path].share
+        entries, encode = self.entries, msgspec.msgpack.encode
+        for name, path in sorted((encode((p, entries[p].shape)), p) for p in self.weights):
+            weight, share = self.weights[path], entries[path].share
+            sums[share] = zlib.crc32(name, sums[share])
             if weight.numel() > _SAMPLED:
                 words = tensors.words(weight).reshape(-1)
                 # The sum wraps around, and alone would often miss a change of sign or of scale.
                 weight = torch.cat([words[:_SAMPLED], words.sum(0, True, dtype=words.dtype)])
             small[share, weight.dtype, weight.device].append(weight)
-        for path, entry in self.entries.items():
-            sums[entry.share] ^= zlib.crc32(msgspec.msgpack.encode((path, entry.shape)))
         for (share, *_), blocks in small.items():
             sums[share] = zlib.crc32(to_bytes(tensors.join(blocks)), sums[share])
         return sums
