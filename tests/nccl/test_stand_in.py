@@ -190,7 +190,7 @@ def test_readme_example(tmp_path):
     text = text.replace('torch.distributed.init_process_group("gloo")', on_device)
     text = text.replace("Linear(8, 1)", "Linear(8, 1).cuda()").replace("(4, 8)", "(4, 8).cuda()")
     text = text.replace(
-        "\n\n\ntrain()", "\n    print('done', call.iteration, memory.step)\n\n\ntrain()"
+        "\n\n\ntrain()", "\n    print(f'done {call.iteration} {memory.step}')\n\n\ntrain()"
     )
     (tmp_path / "train.py").write_text(text)
     faults = "exception:rank=1,step=10; kill:rank=0,step=20"
