@@ -11,15 +11,15 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m compileall -q inprocess  # Once, and not in each interpreter that a test starts.
-	$(ON_STAND_IN) -k 'not (True or other_ways or die-left1)'
+	$(ON_STAND_IN) -k 'not (True or other_ways or die-left1 or fault_free)'
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-nccl: .venv/installed
-	$(ON_STAND_IN)
+	$(ON_STAND_IN) -m ''
 
 # With the Python that has the CUDA build of torch, and pytest.
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m pytest tests/gpu -m ''
 
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults

@@ -78,7 +78,7 @@ class TimeoutExtension:
             return _UNLIMITED
         if not (limit := self._watchdog.own_limit()):
             return 0.0
-        # A checkpoint has waits of its own. Elsewhere, a rank that waits would excuse a hung one.
+        # A checkpoint has waits of its own. Elsewhere, a rank that waits would shield a hung one.
         long = limit.section not in ("", "step") and limit.seconds > self._usual
         extends = long or (
             self._watchdog.is_slow() and not self.is_waiting(self._interrupter.stack())

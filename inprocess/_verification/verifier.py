@@ -1,4 +1,4 @@
-"""Runs the wrapped function as `inprocess verify` plans: records it, strikes it and stops it."""
+"""Runs the wrapped function as `inprocess verify` plans: records it, fails it and stops it."""
 
 import functools
 import os

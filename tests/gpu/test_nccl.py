@@ -1,6 +1,7 @@
 """Faults on NCCL. These run on one real GPU, and on the stand-in."""
 
 import contextlib
+import sys
 import threading
 import time
 
@@ -356,3 +357,28 @@ def test_rank_with_a_broken_context_leaves(on_gpu, backend):
     assert job.completed([0, 2])
     assert "HealthCheckError: the CUDA context is broken" in job.raised[1]
     assert job.last["cause"] == ["exception", [1]]
+
+
+@pytest.mark.soak
+def test_graphs_that_the_compiler_holds_are_captured_again(on_gpu):
+    """This back end shares its graphs' code with `mode="reduce-overhead"`, and needs no Triton."""
+
+    def total(tensor):
+        reduced = torch.ops._c10d_functional.all_reduce(tensor, "sum", "0")
+        return torch.ops._c10d_functional.wait_tensor(reduced)
+
+    def train(me, call):
+        init(me, eager=True)
+        up(me, call)
+        me.kept = me.kept or [torch.compile(total, backend="cudagraphs")]
+        for step in range(5):
+            step == 4 and me.strike(call, throw)
+            with torch.no_grad():
+                found = me.kept[0](put(me, 1.0 + call.iteration)).item()
+        trees = sys.modules["torch._inductor.cudagraph_trees"]
+        assert list(trees.get_manager(device(me).index).get_roots()), "nothing was captured"
+        return found
+
+    job = on_gpu(train, size=2)
+    assert job.completed([0, 1])
+    assert ON_STAND_IN or job.returned == {0: 4, 1: 4}  # A kernel fills the graph's input.

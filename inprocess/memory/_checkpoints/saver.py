@@ -35,10 +35,10 @@ class Saver:
         peers: Peers,
         cache: SnapshotCache,
         owner: Owner,
-        excused: Callable[[], AbstractContextManager[None]],
+        unprotected: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.directory: Directory | None = None
-        self._peers, self._cache, self._owner, self._excused = peers, cache, owner, excused
+        self._peers, self._cache, self._owner, self._unprotected = peers, cache, owner, unprotected
         self._saved = self._asked = 0
         self._every = options.checkpoint_every
         if options.checkpoint_dir is not None:
@@ -132,5 +132,5 @@ class Saver:
     def _wait(self) -> bool:
         if not (writing := self._cache.writing):
             return True
-        with self._excused():
+        with self._unprotected():
             return writing.wait()
