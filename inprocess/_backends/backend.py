@@ -53,7 +53,7 @@ class Backend(Participant, abc.ABC):
 
     @abc.abstractmethod
     def forget(self, native: Any) -> None:
-        """Lets go of a group that has been destroyed."""
+        """Lets go of a group that has been destroyed or split."""
 
     def is_waiting(self, patience: float) -> bool:
         """Whether an operation that the stack does not show is pending for `patience` seconds."""

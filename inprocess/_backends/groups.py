@@ -128,6 +128,8 @@ class ProcessGroups(Participant):
         for native in natives(parent) if parent is c10d._world.default_pg else ():
             if (options := getattr(native, "options", None)) and not options.global_ranks_in_group:
                 options.global_ranks_in_group = list(range(parent.size()))
+        for backend, native in itertools.product(self._backends, natives(parent)):
+            backend.forget(native)  # Gloo's child shares its epoll, so it vouches for it no more.
         with self._quiet.during("group"):
             return self._track(wrapped(*args, **kwargs), self._registered)
 
