@@ -16,7 +16,7 @@ import os
 import re
 import threading
 import time
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,9 @@ import torch.distributed as dist
 from inprocess._backends import gloo_objects as objects
 from inprocess._backends.backend import Backend, Host
 from inprocess._backends.gloo_objects import ABORTED, LISTENER, PAIR, Socket
+from inprocess._interfaces.participant import Endpoint
 from inprocess._os import sockets
+from inprocess.state import State
 
 _KNOWN_BUILDS = re.compile(r"2\.(11|12|13|14|16)\.\d+(\+\w+)?")
 _LINGER = 0.02
@@ -45,40 +47,47 @@ class Gloo(Backend):
         self._may_fail = host.config.fail_gloo_waits and fits
         self._old_sockets = {socket.inode for socket in objects.watched()}
         self._old_threads = set(os.listdir("/proc/self/task")) - {_own_task()}
-        self._listeners = set(self._old_sockets)
-        self._held: dict[Any, set[int]] = {}
-        """The epoll descriptors of each group, which are its own for as long as it is held."""
+        self._held: set[Any] = set()
+        self._listeners: set[int] = set()
+        self._earlier: set[int] = set()
+        """The listeners that this attempt's abort has seen, and those of the attempts before."""
         self._shut_at: dict[Socket, float] = {}
         self._sleepers: dict[tuple[str, int], float] = {}
         self._lock = threading.Lock()
 
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._earlier, self._listeners = self._earlier | self._listeners, set()
+
     def track(self, native: Any) -> None:
-        if not self._may_fail or not isinstance(native, dist.ProcessGroupGloo):
-            return
-        with self._lock:
-            listeners = [socket for socket in objects.watched() if socket.kind == LISTENER]
-            new = {socket.epoll for socket in listeners if socket.inode not in self._listeners}
-            self._listeners = {socket.inode for socket in listeners}
-            if len(new) == len(cast(Any, native.options)._devices):
-                self._held.setdefault(native, new)  # Otherwise some are another group's.
+        if isinstance(native, dist.ProcessGroupGloo):
+            with self._lock:
+                self._held.add(native)
 
     def forget(self, native: Any) -> None:
         with self._lock:
-            self._held.pop(native, None)
+            self._held.discard(native)
 
     def abort(self, devices: bool) -> bool:
         with self._lock:
             watched = [s for s in objects.watched() if s.inode not in self._old_sockets]
-            now, held = time.monotonic(), set[int]().union(*self._held.values())
+            now, listening = time.monotonic(), {s.inode for s in watched if s.kind == LISTENER}
+            self._earlier &= listening
+            self._listeners |= listening - self._earlier
             self._shut_at = {s: self._shut_at.get(s, now) for s in watched if s.kind != LISTENER}
             for socket, since in self._shut_at.items():
                 sockets.shut_down(socket.fd, socket.owns)
-                if socket.kind == PAIR and now - since > _LINGER and socket.epoll in held:
+                if socket.kind == PAIR and now - since > _LINGER and self._is_held(socket, watched):
                     objects.fail(PAIR, socket.address)
             if self._shut_at:
                 self._sleepers = {}
                 return True
             return self._may_fail and self._wake_stranded(watched, now)
+
+    def _is_held(self, pair: Socket, watched: list[Socket]) -> bool:
+        """Each device has one listener. If the held groups account for all, there is no other."""
+        ours = {s.epoll for s in watched if s.kind == LISTENER and s.inode in self._listeners}
+        devices = sum(len(native.options._devices) for native in self._held)
+        return self._may_fail and pair.epoll in ours and len(self._listeners) == devices
 
     def _wake_stranded(self, listeners: list[Socket], now: float) -> bool:
         """Fails one sleeper's object. With no socket left, only its timeout could wake it."""

@@ -104,8 +104,8 @@ class ProcessGroups(Participant):
                 backend.track(native)
         return group
 
-    def _forget(self, groups: list[dist.ProcessGroup]) -> None:
-        self._registered = [group for group in self._registered if group not in groups]
+    def _forget(self, groups: list[dist.ProcessGroup], keep: bool = False) -> None:
+        self._registered = [group for group in self._registered if keep or group not in groups]
         for group in groups:
             for backend, native in itertools.product(self._backends, natives(group)):
                 backend.forget(native)
@@ -128,10 +128,11 @@ class ProcessGroups(Participant):
         for native in natives(parent) if parent is c10d._world.default_pg else ():
             if (options := getattr(native, "options", None)) and not options.global_ranks_in_group:
                 options.global_ranks_in_group = list(range(parent.size()))
-        for backend, native in itertools.product(self._backends, natives(parent)):
-            backend.forget(native)  # Gloo's child shares its epoll, so it vouches for it no more.
+        self._forget([parent], keep=True)  # Gloo's child shares its device, so neither can vouch.
         with self._quiet.during("group"):
-            return self._track(wrapped(*args, **kwargs), self._registered)
+            child = self._track(wrapped(*args, **kwargs), self._registered)
+        self._forget([child] if child else [], keep=True)
+        return child
 
 
 def _clear_registry() -> None:
