@@ -18,6 +18,7 @@ from inprocess import (
     terminate,
     timeouts,
 )
+from inprocess._restart.current import current
 from inprocess._restart.user_resets import register_reset
 from inprocess.call import CallWrapper
 from inprocess.compose import Compose
@@ -39,6 +40,7 @@ __all__ = [
     "Wrapper",
     "abort",
     "completion",
+    "current",
     "data",
     "exception",
     "finalize",

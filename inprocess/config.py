@@ -162,6 +162,9 @@ class FaultToleranceConfig:
     check_remaining_processes: bool = _option(
         False, values.flag, "Logs the child processes that an attempt leaves behind."
     )
+    warm_spares: bool = _option(
+        False, values.flag, "A waiting spare runs the function up to its first step, on its own."
+    )
     grow: bool = _option(
         False, values.flag, "Restarts at a safe point when a replacement could be put to work."
     )
@@ -179,6 +182,12 @@ class FaultToleranceConfig:
         2,
         values.optional(values.count),
         "How many of a job's checkpoints stay in `checkpoint_dir`. `none` keeps them all.",
+    )
+    check_numerics: bool = _option(
+        False, values.flag, "With `remember`, replays a step whose gradients are not finite."
+    )
+    replica_check_interval: int | None = _maybe(
+        values.count, "With `remember`, replicas compare checksums every so many steps."
     )
     attribution_endpoint: str | None = _maybe(values.url, "The attribution service.")
     attribution_stop_action: str = _option(

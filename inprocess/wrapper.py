@@ -1,5 +1,6 @@
 """The decorator."""
 
+import functools
 import inspect
 import logging
 import os
@@ -13,7 +14,7 @@ from inprocess._launch import schedulers
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol.rules import Rules
 from inprocess._os.environment import Environment
-from inprocess._restart import binding
+from inprocess._restart import binding, current
 from inprocess._restart.setup import Setup
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
@@ -102,7 +103,7 @@ class Wrapper:
         function, environment = binding.bind(fn, args, kwargs), Environment()
         environment.set(schedulers.variables(os.environ))
         try:
-            return self._run(function)
+            return self._run(functools.partial(current.serve, function))
         finally:
             environment.restore()
 

@@ -169,7 +169,7 @@ class _Worker:
         owner = stack.enter_context(contextlib.closing(Owner(config.checkpoints_kept, job)))
         cache = stack.enter_context(contextlib.closing(SnapshotCache()))
         adopt, replaces = self._groups.make_stateless, me.rank >= MOST_RANKS
-        self._memory = MemoryKeeper(cache, owner, adopt, break_waits, me.host, replaces)
+        self._memory = MemoryKeeper(config, cache, owner, adopt, break_waits, me.host, replaces)
         self._leftovers = Leftovers(config, cache.kept_bytes)
         stack.enter_context(
             abort.serving(abort.Running(self._participants.settle, saves.kill_writers))

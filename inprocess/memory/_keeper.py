@@ -14,6 +14,7 @@ from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.threads import poll
 from inprocess._torch.stores import JobStore
 from inprocess._watchdog.scope import Gate
+from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartError, TimeoutError
 from inprocess.memory import Memory
 from inprocess.memory._capture.cache import SnapshotCache
@@ -39,6 +40,7 @@ class MemoryKeeper(Participant):
 
     def __init__(
         self,
+        config: FaultToleranceConfig,
         cache: SnapshotCache,
         owner: Owner,
         adopt: Adopt,
@@ -47,7 +49,7 @@ class MemoryKeeper(Participant):
         replacement: bool = False,
     ) -> None:
         self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
-        self._owner = owner
+        self._config, self._owner = config, owner
         self._recorder: Recorder | None = None
         self._threads: list[threading.Thread] = []
         self._window = UpdateWindow()
