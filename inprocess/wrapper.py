@@ -146,6 +146,7 @@ class Wrapper:
             census=bool(config.cycle_info_dir or config.journal_dir or self._callback),
             thresholds=thresholds(config),
             grow=config.grow,
+            warm_spares=config.warm_spares,
             replacement_wait=config.replacement_timeout,
             least_ranks=max((limit.min_world_size for limit in limits), default=1),
             least_active=max((limit.min_active_world_size for limit in limits), default=1),

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from inprocess import _text
 from inprocess._interfaces.participant import Participant
+from inprocess._torch import compiled
 from inprocess.exception import RestartError
 from inprocess.state import State
 
@@ -89,11 +90,6 @@ def forget_accelerator(state: Any) -> None:
     state.GradientState._reset_state()
 
 
-def drop_compiled_code(dynamo: Any) -> None:
-    """Rank and world size are baked into it with no guard."""
-    dynamo.reset()
-
-
 def _clear_global(module: Any, name: str) -> None:
     getattr(module, name)  # Assigning alone would not notice that it was renamed.
     setattr(module, name, None)
@@ -118,7 +114,7 @@ AFTER_EACH_ATTEMPT = [
 ]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
-ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", drop_compiled_code)]
+ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", compiled.drop_placed_code)]
 
 _last_placement: Placement | None = None
 """Where this process last ran a function, perhaps in an earlier wrapped call."""

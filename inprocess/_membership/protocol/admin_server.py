@@ -41,11 +41,13 @@ class AdminServer:
     def answer_askers(self, attempt: int, phase: str) -> None:
         election, self.due = self._election, math.inf
         ranks = survey.rows(election, self._ledger, self.alive)
+        outages = [word.outage for word in self.alive.values()]
+        outage = max(outages, key=lambda phases: (len(phases), sum(phases.values())), default={})
         for link in [
             link for link, request in self._requests.items() if isinstance(request, m.Ask)
         ]:
             del self._requests[link]
-            self._post.send(link, m.Survey(attempt, phase, m.slot(election.me.rank), ranks))
+            self._post.send(link, m.Survey(attempt, phase, m.slot(election.me.rank), ranks, outage))
 
     def lost(self, link: int) -> None:
         self._requests.pop(link, None)

@@ -215,6 +215,9 @@ class Coordinator:
             self._arrived.add(rank)
             self._extensions.tell(rank)
             self._planner.admitted(now)
+            if self._phase is Phase.RUN and self._rules.warm_spares:
+                address, size = self._table.peers[self._speaker or 0].address, len(self._ran)
+                self._quorum.send(rank, m.Standby(address, self._port, self._started, size))
             self._note(f"{self._table.peers[rank]} has joined as a spare, in place of a lost one")
         if self._admission.roll_is_due:
             self._send_contacts()

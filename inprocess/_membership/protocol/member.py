@@ -35,6 +35,7 @@ class Local:
     idle: Callable[[], float]
     """Seconds since the function last made progress."""
     step: Callable[[], int | None] = lambda: None
+    outage: Callable[[], dict[str, float]] = dict
 
 
 class Member:
@@ -46,6 +47,7 @@ class Member:
         self.contacts = contacts
         self.plan: m.Plan | None = None
         self.start: m.Start | None = None
+        self.standby: m.Standby | None = None
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
         self.extension, self.counter = m.Extension(), SafePointCounter()
@@ -156,6 +158,8 @@ class Member:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
                 self.counter, self.failing = SafePointCounter(), False
                 self._repeated.pop(m.Arrive, None)
+            case m.Standby():
+                self.standby = message
             case m.Failing():
                 self.failing = True
             case m.Stop():
@@ -163,7 +167,8 @@ class Member:
             case m.Beat(asks):
                 self._heard = now
                 if asks and self.start:
-                    self.say(m.Alive(min(self._local.idle(), m.LONGEST_IDLE), self._local.step()))
+                    idle = min(self._local.idle(), m.LONGEST_IDLE)
+                    self.say(m.Alive(idle, self._local.step(), self._local.outage()))
             case m.Extension():
                 self.extension, self._heard = message, now
             case m.Poll(action=action):

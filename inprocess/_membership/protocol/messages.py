@@ -142,6 +142,8 @@ class Report(Record, frozen=True):
     unnoticed: float = 0.0
     """For how long it had been stalled."""
     unwinding: float = 0.0
+    idle: float | None = None
+    """From its last ping or optimizer step until it was stopped. `None` if it reports neither."""
 
 
 class Cause(Record, frozen=True):
@@ -153,6 +155,10 @@ class Cause(Record, frozen=True):
     """Launch ranks."""
     text: str
     places: str = ""
+    noticing: float = 0.0
+    """Seconds from the last progress until the attempt was stopped."""
+    aborting: float = 0.0
+    """And from then until the slowest rank had left it."""
 
 
 class Message(Record, frozen=True, tag=True):
@@ -213,6 +219,8 @@ class Alive(Message, frozen=True):
 
     idle: float
     step: int | None = None
+    outage: dict[str, float] = {}
+    """The phases of the one before this attempt."""
 
 
 class Extend(Message, frozen=True, tag="Excuse"):
@@ -325,6 +333,7 @@ class Survey(Message, frozen=True):
     phase: str
     coordinator: int
     ranks: tuple[Row, ...]
+    outage: dict[str, float] = {}
 
 
 class Notice(Message, frozen=True):
@@ -378,6 +387,15 @@ class Start(Message, frozen=True):
     port: int
     elapsed: float = 0.0
     """Since the coordinator learned that the last attempt was over."""
+
+
+class Standby(Message, frozen=True):
+    """Tells a replacement of the running attempt, so that it can warm up."""
+
+    address: str
+    port: int
+    attempt: int
+    active_world_size: int
 
 
 class Stop(Message, frozen=True):
@@ -438,7 +456,7 @@ _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
 Up = Join | _OfAttempt | Failing | Checked | Roll | Gone | Leave | Quit | AdminRequest
-_OnAttempt = Plan | Start | Failing | Stop | Extension | Poll | Target | Finish
+_OnAttempt = Plan | Start | Standby | Failing | Stop | Extension | Poll | Target | Finish
 Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
 
 

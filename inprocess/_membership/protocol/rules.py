@@ -19,6 +19,7 @@ class Rules:
     census: bool = False
     thresholds: Thresholds = Thresholds()
     grow: bool = False
+    warm_spares: bool = False
     replacement_wait: float = 0.0
     least_ranks: int = 1
     least_active: int = 1

@@ -36,6 +36,7 @@ class Snapshot(NamedTuple):
 
     plan: m.Plan | None
     start: m.Start | None
+    standby: m.Standby | None
     stop: m.Stop | None
     verdict: m.Verdict | None
     extension: m.Extension
@@ -192,6 +193,7 @@ class Session:
         return Snapshot(
             member.plan,
             member.start,
+            member.standby,
             member.stop,
             member.verdict,
             member.extension,
