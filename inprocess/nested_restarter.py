@@ -4,8 +4,13 @@ Each line is printed once for the job, by whichever rank then speaks for it. `sp
 accepted and unused, since any given rank may be lost.
 """
 
+import functools
+import os
+import sys
+
 import attrs
 
+from inprocess._os.output import Writer
 from inprocess.abort import Abort
 from inprocess.completion import Completion
 from inprocess.initialize import Initialize
@@ -20,6 +25,11 @@ __all__ = [
 ]
 
 
+@functools.cache
+def _writer(pid: int) -> Writer:
+    return Writer()
+
+
 @attrs.define(eq=False, slots=False)
 class _Printer:
     """Prints state lines on the rank that speaks for the job."""
@@ -28,7 +38,9 @@ class _Printer:
 
     def _print(self, state: State, *lines: str) -> State:
         for line in lines if state.speaks else ():
-            print(f"[NestedRestarter] name=[InProcess] state={line}\n", end="", flush=True)
+            text = f"[NestedRestarter] name=[InProcess] state={line}\n"
+            emit = functools.partial(print, text, end="", flush=True)
+            _writer(os.getpid()).write(emit, [sys.stdout])
         return state
 
 

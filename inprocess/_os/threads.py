@@ -81,9 +81,9 @@ class Background:
         with self._lock:
             self._tasks.append(task)
             if not self._busy:
-                self._busy = True
                 self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 self._thread.start()
+                self._busy = True
 
     def finish(self, timeout: float) -> bool:
         """Returns whether the tasks ended in time."""

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
+from inprocess._os.output import has_room
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.progress import Limit, Pauses, Progress
 from inprocess._watchdog.timer import Timer, stack_timer, timer
@@ -60,6 +61,8 @@ class Watchdog:
         self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []
         self._stacks: Timer | None = None
+        self._can_print = True
+        """Printing stacks to a full pipe would block this thread, and so get the rank killed."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -230,7 +233,7 @@ class Watchdog:
         for kernel_timer, delay in self._timers:
             kernel_timer.set(kill + tick + delay)
         if self._stacks:  # It goes off only if this thread is kept from running.
-            self._stacks.set(min(max(stall, now) + 1 + tick, kill))
+            self._stacks.set(min(max(stall, now) + 1 + tick, kill) if self._can_print else math.inf)
         if now + tick < self._next_tick:
             self._next_tick = now
             os.write(self.ring, b"\0")
@@ -252,6 +255,7 @@ class Watchdog:
             self._ask()
 
     def _check(self) -> None:
+        self._can_print = has_room(2)
         with self._lock:
             ran, now = self._ask(), time.monotonic()
             if self.debugging != self._interrupter.in_debugger():

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import click
 
 from inprocess._launch import variables
 from inprocess._membership.transport.job_address import JobAddress
+from inprocess._os.output import has_room
 from inprocess._reporting import status
 from inprocess.cli._child import Child, adopt_orphans
 from inprocess.cli._jobs import OneRank, WholeJob
@@ -124,7 +126,7 @@ class Supervisor:
     def _note_exit(self, child: Child, code: int) -> None:
         if self._ended_by or (_is_applying(child) and self._kill_at < math.inf):
             return
-        if code < 0:
+        if code < 0 and has_room(sys.stderr):
             who, why = f"rank {child.rank} (pid {child.process.pid})", signal.strsignal(-code)
             click.echo(f"inprocess run: {who} ended: {why}.", err=True)
         status, now = child.status, time.monotonic()
