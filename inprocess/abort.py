@@ -56,7 +56,8 @@ class AbortTorchDistributed(Abort):
         if self.torch_fr_trace_path:
             from inprocess._torch import flight_recorder
 
-            flight_recorder.save(Path(self.torch_fr_trace_path), state.iteration, state.rank)
+            folder = Path(os.path.expanduser(self.torch_fr_trace_path))
+            flight_recorder.save(folder, state.iteration, state.rank)
         for call in _running[-1:]:
             call.break_waits()
         return state

@@ -34,7 +34,7 @@ class TimeoutDumpConfig:
 
     enabled: bool = _option(False, values.flag, "Writes stacks to a file when a section times out.")
     sections: tuple[str, ...] = _option("step", values.names, "The sections that cause a dump.")
-    local_root: str = _option("timeout_dumps", values.text, "The directory for dumps.")
+    local_root: str = _option("timeout_dumps", values.path, "The directory for dumps.")
     capture_timeout: float = _option(30, values.period, "The longest that a dump delays a restart.")
     max_capture_bytes: int = _option(1 << 20, values.count, "The size limit of a node's dump.")
 
@@ -115,7 +115,7 @@ class FaultToleranceConfig:
     )
     min_progress_iterations: int = _option(1, values.count, "The steps that an attempt must gain.")
     checkpoint_iteration_file: str | None = _maybe(
-        values.text, "A file whose integer is the job's progress, in place of pinged steps."
+        values.path, "A file whose integer is the job's progress, in place of pinged steps."
     )
     node_health_check_interval: float | None = _option(
         5, values.duration, "How often the GPU and the network are checked during an attempt."
@@ -148,7 +148,7 @@ class FaultToleranceConfig:
         "Where that counter is read.",
     )
     pci_topo_file: str | None = _maybe(
-        values.text, "An NCCL topology file that says which NIC is nearest. Unset, sysfs does."
+        values.path, "An NCCL topology file that says which NIC is nearest. Unset, sysfs does."
     )
     enable_dist_storage_healthcheck: bool = _option(
         False, values.flag, "Lustre must be healthy, and Lustre and NFS mounts must answer."
@@ -157,7 +157,7 @@ class FaultToleranceConfig:
         values.paths, "Paths that must be readable, with commas between them."
     )
     segment_health_check_dir: str | None = _maybe(
-        values.text, "Holds the files that exclude tasks of a SLURM job array."
+        values.path, "Holds the files that exclude tasks of a SLURM job array."
     )
     check_remaining_processes: bool = _option(
         False, values.flag, "Logs the child processes that an attempt leaves behind."
@@ -173,7 +173,7 @@ class FaultToleranceConfig:
         0, values.delay, "How long a job with too few ranks waits for replacements before it ends."
     )
     rendezvous_file: str | None = _maybe(
-        values.text, "A file on shared storage through which a host that comes back finds the job."
+        values.path, "A file on shared storage through which a host that comes back finds the job."
     )
     preemption_signal: signal.Signals | None = _maybe(
         values.catchable_signal, "On any rank, makes `call.should_stop` true on all."
@@ -194,10 +194,10 @@ class FaultToleranceConfig:
         "log", values.one_of("log", "no-restart"), "On its `STOP`: `log`, or `no-restart`."
     )
     attribution_export_url: str | None = _maybe(values.url, "Where its verdicts are posted on.")
-    log_file: str | None = _maybe(values.text, "The job's log, which that service reads.")
-    journal_dir: str | None = _maybe(values.text, "Gets JSON lines that record each attempt.")
+    log_file: str | None = _maybe(values.path, "The job's log, which that service reads.")
+    journal_dir: str | None = _maybe(values.path, "Gets JSON lines that record each attempt.")
     inject: str | None = _maybe(values.text, "Faults to rehearse, as `kill:rank=1,step=20`.")
-    cycle_info_dir: str | None = _maybe(values.text, "Gets one JSON file for each attempt.")
+    cycle_info_dir: str | None = _maybe(values.path, "Gets one JSON file for each attempt.")
     install_exception_hook: bool = _option(
         False,
         values.flag,

@@ -54,6 +54,9 @@ class TCPStore(dist.TCPStore):
 class FileStore(dist.FileStore):
     """A rendezvous through a file that every rank can reach."""
 
+    def __init__(self, file_name: str | os.PathLike[str], world_size: int = -1) -> None:
+        super().__init__(os.path.expanduser(file_name), world_size)
+
 
 class PrefixStore(dist.PrefixStore):
     """A view of `store` whose keys belong to one iteration."""

@@ -45,7 +45,7 @@ def rehearse(
     With `check`, it raises `AssertionError` unless the job completed and every fault fired.
     """
     faults = parse(plan := inject if isinstance(inject, str) else ";".join(inject), nproc)
-    if not os.path.exists(script):
+    if not os.path.exists(script := os.path.expanduser(script)):
         raise FileNotFoundError(f"The script {os.fspath(script)!r} does not exist.")
     command = [sys.executable, "-m", "inprocess", "run", f"--nproc={nproc}"]
     command += [*["--respawn"] * respawn, "--", os.fspath(script), *map(str, arguments)]

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import numbers
+import os
 import re
 import signal
 from collections.abc import Callable, Collection, Mapping
@@ -162,9 +163,14 @@ def catchable_signal(value: object) -> signal.Signals:
     raise ValueError("is not a signal that can be handled. Write a name ('SIGUSR1') or '15'.")
 
 
+def path(value: object) -> str:
+    """No shell has expanded a `~` that is in code, in a YAML file or after `--flag=`."""
+    return os.path.expanduser(text(value))
+
+
 def path_template(field: str) -> Callable[[Any], str]:
     def parse(value: object) -> str:
-        if field not in (template := text(value)):
+        if field not in (template := path(value)):
             raise ValueError(f"lacks {field}, which stands for the name of each device.")
         return template
 
@@ -173,7 +179,7 @@ def path_template(field: str) -> Callable[[Any], str]:
 
 def paths(value: object) -> tuple[str, ...]:
     parts = value if isinstance(value, list | tuple) else text(value).split(",")
-    return tuple(filter(None, map(text, parts)))
+    return tuple(filter(None, map(path, parts)))
 
 
 def ports(value: object) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from inprocess._membership.transport.job_address import JobAddress, of_local_ranks, read_address
+from inprocess.cli._paths import path
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -14,7 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 def job_options(command: F) -> F:
     by_file = click.option(
         "--rendezvous-file",
-        type=click.Path(path_type=Path),
+        type=path,
+        metavar="PATH",
         envvar="INPROCESS_RENDEZVOUS_FILE",
         help="The job's rendezvous_file. Not needed on a host where it runs.",
     )

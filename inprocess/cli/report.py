@@ -8,13 +8,14 @@ from inprocess import _text
 from inprocess._reporting.history import History, histories
 from inprocess._reporting.records import Reader
 from inprocess.cli import _wording
+from inprocess.cli._paths import path
 
 _MOST_RESTARTS, _MOST_HOSTS = 20, 10
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--html", type=click.Path(path_type=Path), metavar="FILE", help="Also writes a page.")
+@click.argument("folder", metavar="DIR", type=path)
+@click.option("--html", type=path, metavar="FILE", help="Also writes a page.")
 @click.option("--all", "everything", is_flag=True, help="Lists every restart and every host.")
 def report(folder: Path, html: Path | None, everything: bool) -> None:
     """Prints the restarts in the journal_dir DIR, and the hosts that fail most.

@@ -24,7 +24,7 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The newest whole checkpoint, or `None`, for `trainer.train(resume_from_checkpoint=...)`."""
     found = {
         int(match[1]): folder
-        for folder in Path(output_dir).glob("checkpoint-*")
+        for folder in Path(os.path.expanduser(output_dir)).glob("checkpoint-*")
         if (match := re.fullmatch(r"checkpoint-(\d+)", folder.name))
     }
     for _, folder in sorted(found.items(), reverse=True):

@@ -13,6 +13,7 @@ from inprocess.memory._capture.records import Share
 from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._checkpoints import finder
 from inprocess.memory._checkpoints.directory import Directory, Saved, token
+from inprocess.memory._checkpoints.location import locate
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._checkpoints.summary import Damaged
 from inprocess.memory._options import Options
@@ -45,7 +46,7 @@ class Saver:
             from inprocess.memory._checkpoints.writer import Writer  # Torch's part takes a second.
 
             job, suffix = peers.gather((owner.job, token()), tuple[str, str])[0]
-            self.directory = Directory(Path(options.checkpoint_dir).absolute(), job)
+            self.directory = Directory(locate(options.checkpoint_dir, peers.rank == 0), job)
             self._writer = Writer(self.directory, owner, suffix)
 
     def read_newest(
