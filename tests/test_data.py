@@ -5,11 +5,14 @@ import itertools
 import attrs
 import pytest
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch.utils.data import ChainDataset
 
+import inprocess.memory._recorder  # noqa: F401
 from inprocess.data import GlobalBatchLoader
-from inprocess.data._skips import Skips, _judge
+from inprocess.data._skips import Skips, judge
+from inprocess.initialize import RetryController
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw
 
@@ -123,5 +126,64 @@ def test_planned_restarts_are_no_fault_of_a_batch(run):
 def test_culprit_is_believed_before_a_bystander_that_is_ahead():
     past = {"attempt": 1, "suspect": 4, "strikes": 1}
     views = [Skips(**past, in_hand=5), Skips(**past, in_hand=4, culprit=True), Skips()]
-    assert _judge(views, 2).skipped == [4]
-    assert _judge([Skips(), Skips(**past)], 2) == Skips(**past)
+    assert judge(views, 2).skipped == [4]
+    assert judge([Skips(), Skips(**past)], 2) == Skips(**past)
+
+
+def accumulating(how, bad, skip_after=2, together=3):
+    """The `bad` batches fail at once, or at the update: with a NaN, or with no trace at all."""
+
+    def train(me, call):
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        loader = GlobalBatchLoader(range(24), 2, shuffle=False, skip_after=skip_after, call=call)
+        memory, doomed = call.remember(model=model, optimizer=optimizer, loader=loader), False
+        for count, batch in enumerate(loader, 1):
+            poison = me.rank == 1 and loader.step - 1 in bad
+            assert not (poison and how == "at once")
+            doomed |= poison and how == "no trace"
+            model(batch.float() * (torch.nan if poison and how == "nan" else 1)).sum().backward()
+            if count % together == 0:
+                assert not doomed
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+                optimizer.step()
+                optimizer.zero_grad()
+                memory.commit()
+        return loader.skipped, call.iteration
+
+    return train
+
+
+PATIENT = {"initialize": RetryController(12), "max_no_progress_cycles": 0}
+
+
+@pytest.mark.parametrize(
+    ("how", "bad", "skip_after", "restarts", "options"),
+    [
+        ("nan", [4], 2, 2, {}),
+        ("nan", [3], 1, 2, {}),
+        ("nan", [3, 4], 2, 4, PATIENT),
+        ("at once", [4], 2, 2, {}),
+        ("no trace", [3], 2, 4, PATIENT),
+    ],
+)
+def test_no_good_batch_is_skipped_with_accumulation(run, how, bad, skip_after, restarts, options):
+    job = run(accumulating(how, bad, skip_after), 2, **options)
+    assert job.returned == {0: [bad, restarts], 1: [bad, restarts]}
+
+
+def test_no_batch_is_blamed_for_weights_that_hold_a_nan(run):
+    def train(me, call):
+        model = torch.nn.Linear(1, 1)
+        loader = GlobalBatchLoader(range(8), 1, shuffle=False, skip_after=2, call=call)
+        memory = call.remember(model=model, loader=loader)
+        me.log("skipped", batches=loader.skipped)
+        for batch in loader:
+            assert model(batch.float()).isfinite()
+            model.weight.data *= torch.nan if batch == 2 else 1
+            memory.commit()
+
+    job = run(train, 1)
+    assert job.raised
+    assert [event["batches"] for event in job.events("skipped")] == [[]] * 4

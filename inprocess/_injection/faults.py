@@ -35,7 +35,7 @@ def inject(fault: Fault, attempt: int) -> None:
             sys.exit(1)
         case "segfault":
             ctypes.string_at(0)
-        case "sleep":
+        case "sleep" | "hang":
             time.sleep(fault.duration or _FOR_EVER)
         case "gil":
             _hold_gil(fault.duration or _FOR_EVER)

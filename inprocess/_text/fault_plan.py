@@ -12,7 +12,7 @@ from inprocess._text import values
 
 KINDS = (
     *("exception", "exit", "kill", "term", "stop", "segfault", "abort", "sleep", "gil", "health"),
-    *("gpu-error", "gpu-hang"),
+    *("hang", "gpu-error", "gpu-hang"),
 )
 PHASES = "abort", "finalize", "health-check", "initialize"
 _SIGNALS = {"sigkill": "kill", "sigterm": "term", "sigstop": "stop", "sigsegv": "segfault"}
@@ -73,8 +73,8 @@ def _check(fault: Fault, keys: Iterable[str], world_size: int | None) -> None:
         raise ValueError(f"the job's ranks are 0 to {world_size - 1}.")
     if "seed" in keys and fault.rate is None:
         raise ValueError("seed= goes with rate=.")
-    if fault.duration and fault.kind not in ("sleep", "gil"):
-        raise ValueError("duration= goes with sleep and gil.")
+    if fault.duration and fault.kind not in ("sleep", "hang", "gil"):
+        raise ValueError("duration= goes with sleep, hang and gil.")
     if fault.phase == "abort" and fault.kind in ("exception", "exit"):
         raise ValueError("what is raised during an abort is only logged. Choose phase=finalize.")
 

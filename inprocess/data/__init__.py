@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from inprocess.call import CallWrapper
-from inprocess.data._skips import Skips
+from inprocess.data._skipper import Skipper
 
 __all__ = ["GlobalBatchLoader"]
 
@@ -122,11 +122,11 @@ class GlobalBatchLoader:
         self._loader: DataLoader[Any] = DataLoader(
             dataset, batch_sampler=self._shares, generator=self._generator, **options
         )
-        self._skips = Skips()
+        self._skipper = Skipper()
         if skip_after is not None:
             if call is None:
                 raise TypeError("skip_after needs the attempt's CallWrapper: pass call=call.")
-            self._skips = Skips.agree(call, repr(order), _whole("skip_after", skip_after, 1))
+            self._skipper = Skipper.agree(call, repr(order), _whole("skip_after", skip_after, 1))
 
     @property
     def step(self) -> int:
@@ -159,7 +159,7 @@ class GlobalBatchLoader:
     @property
     def skipped(self) -> tuple[int, ...]:
         """The steps that `skip_after` has ruled out."""
-        return tuple(self._skips.skipped)
+        return tuple(self._skipper.skipped)
 
     def __len__(self) -> int:
         return self._order.steps
@@ -170,19 +170,20 @@ class GlobalBatchLoader:
             return
         epoch, (rank, replicas) = self.epoch, self._given_place or _place_in_world()
         end, expected = (epoch + 1) * len(self), self._step
-        steps = [step for step in range(self._step, end) if step not in self._skips.skipped]
+        steps = [step for step in range(self._step, end) if step not in self._skipper.skipped]
         self._shares.plan(epoch, steps, rank, replicas)
         self._generator.manual_seed(self._order.seed_for("workers", self._step, rank))
         batches = iter(self._loader)
         for step in steps:
             if self._step != expected or self._shares.steps is not steps:
                 raise RuntimeError("The loader was moved during iteration. Iterate it anew.")
-            self._skips.in_hand = step
+            self._skipper.hand_out(step)
             batch = next(batches)
             self._step = expected = step + 1
             self._weight, self._mid_epoch = self._shares.weight(step), True
             yield batch
-        self._step, self._skips.in_hand = end if self._step == expected else self._step, None
+        self._skipper.hand_out(None)
+        self._step = end if self._step == expected else self._step
         self._mid_epoch = False
 
     def state_dict(self) -> dict[str, int]:

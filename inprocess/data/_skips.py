@@ -1,18 +1,13 @@
-"""Which batch was in hand when attempts ended, and which batches are therefore skipped."""
+"""Decides from each rank's record of a failed attempt which batch is skipped. No I/O.
 
-import logging
-import weakref
+With gradient accumulation, any batch since the last commit may be why a step failed. So they are
+left out one at a time, the likeliest first, until the step passes.
+"""
 
 import msgspec
-import torch.distributed as dist
+from msgspec.structs import replace
 
-from inprocess._torch import stores
-from inprocess.call import CallWrapper
-
-_log = logging.getLogger("inprocess")
-
-# A call's `timeouts` is the one object that its attempts share, and that ends with it.
-_kept: "weakref.WeakKeyDictionary[object, dict[str, Skips]]" = weakref.WeakKeyDictionary()
+BEFORE_ANY = -1
 
 
 class Skips(msgspec.Struct):
@@ -23,49 +18,65 @@ class Skips(msgspec.Struct):
     skipped: list[int] = []
     suspect: int | None = None
     strikes: int = 0
+    candidates: list[int] = []
+    """While a skip is on trial: the batches that may be to blame, the likeliest first."""
+    trial: int = 0
+    """The index of the candidate that is skipped."""
+    evident: bool = False
+    """Whether that one was seen to spoil the numbers, so that it stays if another does so too."""
+    news: str = ""
     in_hand: int | None = None
+    uncommitted: list[int] = []
+    """The batches since the last commit, but for that in hand."""
+    tainted: int | None = None
+    """The batch since which the gradients or the parameters have not been finite."""
     culprit: bool = False
 
-    @classmethod
-    def agree(cls, call: CallWrapper, name: str, limit: int) -> "Skips":
-        """Collective, since a promoted spare knows nothing and any other rank may be lost."""
-        kept = _kept.setdefault(call.timeouts, {})
-        mine, restart, state = kept.get(name, cls()), call.last_restart, call.state
-        if restart and mine.attempt != call.iteration:
-            mine.culprit = state.initial_rank in restart.culprits
-            if restart.iteration != mine.attempt or restart.cause == "planned":
-                mine.in_hand = None
-
-            def combine(texts: list[str]) -> str:
-                views = [msgspec.json.decode(text, type=cls) for text in texts]
-                return msgspec.json.encode(_judge(views, limit)).decode()
-
-            store, size = dist.PrefixStore(f"inprocess/{name}", call.store), state.active_world_size
-            text = msgspec.json.encode(mine).decode()
-            agreed = stores.reduce(store, state.rank, size or 1, text, combine)
-            mine = msgspec.json.decode(agreed, type=cls)
-            if mine.in_hand is not None and state.rank == 0:
-                _log.warning(
-                    "inprocess: skipping the batch of step %d, which ended %d attempts in a row.",
-                    mine.in_hand,
-                    limit,
-                )
-            mine.in_hand = None
-        mine.attempt, kept[name] = call.iteration, mine
-        return mine
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether a failure now would show that the wrong candidate was skipped."""
+        held, another = [*self.uncommitted, self.in_hand], self.evident and self.tainted is not None
+        return not another and any(batch in held for batch in self.candidates)
 
 
-def _judge(views: list[Skips], limit: int) -> Skips:
-    """The result's `in_hand` is the step that has just been ruled out, if any.
-
-    Bystanders may be a step behind or ahead, so a culprit that lives is believed first.
-    """
-    newest = max(views, key=lambda view: view.attempt)
-    held = [(view.culprit, view.in_hand) for view in views if view.in_hand is not None]
-    if not held:
-        return newest
-    step = max(held)[1]
-    strikes = newest.strikes + 1 if step == newest.suspect else 1
+def judge(views: list[Skips], limit: int) -> Skips:
+    """Bystanders may be a step behind or ahead, so a culprit that lives is believed first."""
+    last = max(views, key=lambda view: (view.attempt, not view.candidates))
+    past = replace(last, news="", in_hand=None, uncommitted=[], tainted=None)
+    held = [view for view in views if view.in_hand is not None]
+    tainted = min((view.tainted for view in held if view.tainted is not None), default=None)
+    if not held or tainted == BEFORE_ANY:
+        return past
+    witness = max(held, key=lambda view: (view.culprit, view.in_hand))
+    witness = replace(witness, tainted=tainted, candidates=past.candidates)
+    if witness.is_on_trial and tainted is None:
+        return _try_next(past)
+    if witness.is_on_trial:
+        return _skip(witness, set(past.skipped) - {past.candidates[past.trial]}, limit)
+    strikes = past.strikes + 1 if witness.in_hand == past.suspect else 1
     if strikes < limit:
-        return Skips(skipped=newest.skipped, suspect=step, strikes=strikes)
-    return Skips(skipped=sorted([*newest.skipped, step]), in_hand=step)
+        return Skips(skipped=past.skipped, suspect=witness.in_hand, strikes=strikes)
+    return _skip(witness, set(past.skipped), limit)
+
+
+def _skip(witness: Skips, skipped: set[int], limit: int) -> Skips:
+    batches = witness.tainted, witness.in_hand, *reversed(witness.uncommitted)
+    candidates = [batch for batch in dict.fromkeys(batches) if batch is not None]
+    return Skips(
+        skipped=sorted({*skipped, candidates[0]}),
+        candidates=candidates if candidates[1:] else [],
+        evident=witness.tainted is not None,
+        news=f"skipping the batch of step {candidates[0]}, which ended {limit} attempts in a row",
+    )
+
+
+def _try_next(past: Skips) -> Skips:
+    """If no one batch is to blame, it goes back to the likeliest, and counts anew."""
+    cleared, trial = past.candidates[past.trial], (past.trial + 1) % len(past.candidates)
+    batch = past.candidates[trial]
+    return Skips(
+        skipped=sorted({*past.skipped, batch} - {cleared}),
+        candidates=past.candidates if trial else [],
+        trial=trial,
+        news=f"skipping the batch of step {batch} instead of {cleared}, which did not help",
+    )

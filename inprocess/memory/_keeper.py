@@ -12,6 +12,7 @@ import torch.distributed as dist
 from inprocess._backends.stateless import Adopt
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.threads import poll
+from inprocess._torch import finite
 from inprocess._torch.stores import JobStore
 from inprocess._watchdog.scope import Gate
 from inprocess.config import FaultToleranceConfig
@@ -21,6 +22,7 @@ from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
+from inprocess.memory._numerics.gradients import gradients_are_finite, parameters
 from inprocess.memory._options import Options
 from inprocess.memory._recorder import Call, Recorder
 from inprocess.memory._replication.placement import Placement
@@ -90,6 +92,18 @@ class MemoryKeeper(Participant):
         """What this attempt has passed to `remember`."""
         assert self._recorder
         return self._recorder.objects
+
+    @property
+    def step(self) -> int | None:
+        """How many steps are committed, once this attempt has called `remember`."""
+        return self._recorder.step if self._recorder else None
+
+    def has_bad_numbers(self, in_gradients: bool) -> bool:
+        """Whether a parameter holds a NaN or, if asked, a gradient is not finite."""
+        found = dict(enumerate(parameters(self.objects()) if self._recorder else ()))
+        if any(finite.has_nan(found[number]) for number in finite.not_finite(found)):
+            return True
+        return in_gradients and not gradients_are_finite(found.values())
 
     @property
     def has_snapshots(self) -> bool:

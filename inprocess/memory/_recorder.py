@@ -163,7 +163,7 @@ class Recorder:
         if (step in _SURVEYED or self._survey_is_due) and self._survey(may_differ=False):
             self._record(due=True)
         if self._saver.is_due(step):
-            self._saver.save(self._snapshot, self._theirs, self._objects)
+            self._saver.save(self._snapshot, self._theirs, self._objects, self._capturer.leaves)
 
     @property
     def objects(self) -> Objects:
@@ -186,7 +186,8 @@ class Recorder:
 
     def finish(self) -> None:
         self._window.updating = False
-        self._saver.finish(self._snapshot if self._alike else None, self._theirs, self._objects)
+        snapshot = self._snapshot if self._alike else None
+        self._saver.finish(snapshot, self._theirs, self._objects, self._capturer.leaves)
 
     def close(self) -> None:
         for hook in self._hooks:

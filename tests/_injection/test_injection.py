@@ -36,7 +36,7 @@ def counts(me, call):
         ("segfault", "loss", -signal.SIGSEGV),
         ("abort", "loss", -signal.SIGABRT),
         ("health", "loss", 1),
-        ("sleep", "hang", 0),
+        ("hang", "hang", 0),
         ("stop", "loss", -signal.SIGKILL),
         ("gil", "loss", -signal.SIGKILL),
     ],

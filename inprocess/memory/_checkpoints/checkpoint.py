@@ -12,9 +12,10 @@ from inprocess import _text
 from inprocess._torch import checkpoints as dcp
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture import codec
-from inprocess.memory._capture.records import Entry, Metadata, Path, Share, dotted
+from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._capture.targets import Target
+from inprocess.memory._checkpoints.candidate import key
 from inprocess.memory._checkpoints.summary import Damaged, LaterFormat, Summary
 
 
@@ -39,7 +40,7 @@ class Checkpoint:
 
     def weights(self, targets: dict[Path, Target]) -> dict[Path, torch.Tensor]:
         blocks = {path: target.empty() for path, target in targets.items()}
-        named = {_name(p, t.entry.share.family.part): t.wrap(blocks[p]) for p, t in targets.items()}
+        named = {key(p, t.entry.share.family.part): t.wrap(blocks[p]) for p, t in targets.items()}
         with self._reading():
             self._reader.fill({name: tensor for name, tensor in named.items() if tensor.numel()})
         return blocks
@@ -78,10 +79,6 @@ def blocks(snapshot: Snapshot, others: set[Share], modules: set[object]) -> list
     return found
 
 
-def _name(path: Path, part: int) -> str:
-    return f"part{part}.{dotted(path)}" if part else dotted(path)
-
-
 def _whole(name: str, tensor: torch.Tensor) -> dcp.Block:
     return dcp.Block(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
 
@@ -89,7 +86,7 @@ def _whole(name: str, tensor: torch.Tensor) -> dcp.Block:
 def _block(path: Path, entry: Entry, weight: torch.Tensor) -> dcp.Block:
     copy = weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
     offset = entry.share.box(entry.shape).offset
-    return dcp.Block(_name(path, entry.share.family.part), entry.shape, offset, copy)
+    return dcp.Block(key(path, entry.share.family.part), entry.shape, offset, copy)
 
 
 def _buffers(metadata: Metadata, modules: set[object]) -> list[dcp.Block]:
@@ -97,7 +94,7 @@ def _buffers(metadata: Metadata, modules: set[object]) -> list[dcp.Block]:
     local_state = metadata.local_state or {}
     values = {path: codec.decode(data) for path, data in local_state.items() if path[0] in modules}
     return [
-        _whole(_name(path, metadata.rank), value.cpu())
+        _whole(key(path, metadata.rank), value.cpu())
         for path, value in values.items()
         if isinstance(value, torch.Tensor)
     ]

@@ -87,19 +87,31 @@ class Directory:
         _sync(self.path)
 
     def prune(self, step: int, kept: int) -> None:
-        """Deletes this job's checkpoints, but for the last `kept` up to `step`."""
+        """Deletes this job's checkpoints, but for the last `kept` up to `step`.
+
+        The last in which a weight was still finite stays too.
+        """
         ours = [saved for saved in self.everyones() if saved.step <= step and self._is_ours(saved)]
         if len(ours) < kept:
             return
         oldest = ours[kept - 1].step
         damaged = [s for s in self._named(_DAMAGED) if s.step < oldest and self._is_ours(s)]
-        for saved in ours[kept:] + damaged:
+        finite = self._last_finite(ours)
+        for saved in [saved for saved in ours[kept:] if saved not in finite] + damaged:
             self.delete(self.path / saved.name)
 
     def delete(self, folder: Path) -> None:
         """Renames it first, since half deleted it must not look complete, or be published."""
         if _rename(folder, trash := self.draft(0, 0, token())):
             shutil.rmtree(trash, ignore_errors=True)
+
+    def _last_finite(self, newest_first: list[Saved]) -> list[Saved]:
+        found, spoiled = [], summary.not_finite(self.path / newest_first[0].name)
+        for saved in newest_first[1:] if spoiled else ():
+            if spoiled - (then := summary.not_finite(self.path / saved.name)):
+                found.append(saved)
+                spoiled &= then
+        return found
 
     def _named(self, pattern: re.Pattern[str]) -> list[Saved]:
         names = filter(None, map(pattern.fullmatch, os.listdir(self.path)))

@@ -13,7 +13,7 @@ import msgspec
 
 from inprocess._os import files
 from inprocess._torch import checkpoints as dcp
-from inprocess.memory._checkpoints.summary import NAME, Checksum, Summary
+from inprocess.memory._checkpoints.summary import NAME, NOT_FINITE, Checksum, Summary
 
 _DONE, _FAILED = "done", "failed"
 
@@ -26,9 +26,11 @@ class Draft:
         self._alone = False
         """Whether this rank is completing it, so that no other will touch it again."""
 
-    def write(self, blocks: list[dcp.Block]) -> bool:
+    def write(self, blocks: list[dcp.Block], not_finite: list[str]) -> bool:
         """Adds this rank's part. Returns whether this rank has completed the draft."""
         dcp.write(self.folder, self._rank, blocks)
+        if not_finite:
+            self._note(self._rank, NOT_FINITE).write_bytes(msgspec.json.encode(not_finite))
         note = msgspec.json.encode(Checksum.of(dcp.data_file(self.folder, self._rank)))
         files.replace(self._note(self._rank, _DONE), lambda new: new.write_bytes(note))
         if self._ranks(_FAILED):

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.leaves import Leaves
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.records import Share
 from inprocess.memory._capture.snapshot import Snapshot
-from inprocess.memory._checkpoints import finder
+from inprocess.memory._checkpoints import finder, summary
+from inprocess.memory._checkpoints.candidate import Candidate, buffers, key
 from inprocess.memory._checkpoints.directory import Directory, Saved, token
 from inprocess.memory._checkpoints.location import locate
 from inprocess.memory._checkpoints.owner import Owner
@@ -49,58 +51,96 @@ class Saver:
             self.directory = Directory(locate(options.checkpoint_dir, peers.rank == 0), job)
             self._writer = Writer(self.directory, owner, suffix)
 
-    def read_newest(
-        self, read: Callable[["Checkpoint"], T], launch: bool, above: int | None
-    ) -> T | None:
-        """Returns what `read` makes of the newest sound checkpoint, if one is past step `above`.
+    def choose(
+        self, read: Callable[["Checkpoint"], Candidate], launch: bool, held: Candidate | None
+    ) -> tuple[Candidate | None, str]:
+        """The newest of the sound checkpoints and what memory has `held`, unless it is spoiled.
 
-        All ranks call it, and read the same one. `above` is `None` if memory holds no step.
+        All ranks call it, and choose the same. The text names a weight that made them go back.
         """
         if not (directory := self.directory):
-            return None
-        listing = self._list(directory, launch, above)
+            return held, ""
+        held = held and held.examined(self._peers)
+        listing = self._list(directory, launch, held)
         damaged: dict[Saved, str] = {}
-        result = None
-        for saved in listing.usable:
-            try:
-                if above is None or saved.step > above:
-                    result = self._read(directory.path / saved.name, read)
-                self._saved = self._asked = saved.step
-                break
-            except Damaged as error:
-                damaged[saved] = f"{directory.path / saved.name}: {error}"
-        self._report(list(damaged.values()), recovered=result is not None or above is not None)
+        best, spoiled = self._best(directory, listing.usable, read, held, damaged)
+        self._report(list(damaged.values()), recovered=best is not None)
+        left = [saved for saved in listing.usable if saved not in damaged]
+        newer = [saved for saved in left if best and saved.step > best.step]
+        self._saved = self._asked = next((s.step for s in left if s not in newer), 0)
         if launch:
             finder.take_over(listing, directory, self._owner, self._peers)
-        for saved in damaged if self._peers.rank == 0 and not listing.shared else ():
+        for saved in [*damaged, *newer] if self._peers.rank == 0 and not listing.shared else ():
             directory.set_aside(saved)
-        return result
+        return best, spoiled
 
     def is_due(self, step: int) -> bool:
         """Alike on all ranks. A checkpoint that a fault cut short is made up for at once."""
         before, self._asked = self._asked, step
         return step // self._every > before // self._every
 
-    def save(self, snapshot: Snapshot, theirs: set[Share], objects: Objects) -> None:
+    def save(
+        self, snapshot: Snapshot, theirs: set[Share], objects: Objects, leaves: Leaves
+    ) -> None:
         if self.directory and self._wait():
-            self._cache.writing = self._writer.save(snapshot, theirs, set(objects.modules))
+            unlearned, entries = buffers(leaves.weights, objects.modules), snapshot.entries
+            learned = {
+                key(p, e.share.family.part) for p, e in entries.items() if p not in unlearned
+            }
+            self._cache.writing = self._writer.save(snapshot, theirs, set(objects.modules), learned)
             self._saved = snapshot.metadata.generation.step
 
-    def finish(self, snapshot: Snapshot | None, theirs: set[Share], objects: Objects) -> None:
+    def finish(
+        self, snapshot: Snapshot | None, theirs: set[Share], objects: Objects, leaves: Leaves
+    ) -> None:
         if snapshot and snapshot.metadata.generation.step > self._saved and snapshot.is_intact():
-            self.save(snapshot, theirs, objects)
+            self.save(snapshot, theirs, objects, leaves)
         self._wait()
 
-    def _list(self, directory: Directory, launch: bool, above: int | None) -> finder.Listing:
+    def _list(self, directory: Directory, launch: bool, held: Candidate | None) -> finder.Listing:
         if launch:
             return finder.at_launch(directory, self._peers)
-        if above is not None:
+        if held and not held.not_finite:
             listing = finder.at_restart(directory, self._peers, needed=False)
-            if not listing.usable or listing.usable[0].step <= above:
+            if not listing.usable or listing.usable[0].step <= held.step:
                 return listing
         self._wait()  # A write under way may add a newer checkpoint, and delete the one chosen.
         self._peers.barrier()
-        return finder.at_restart(directory, self._peers, needed=above is None)
+        return finder.at_restart(directory, self._peers, needed=held is None)
+
+    def _best(
+        self,
+        directory: Directory,
+        usable: list[Saved],
+        read: Callable[["Checkpoint"], Candidate],
+        held: Candidate | None,
+        damaged: dict[Saved, str],
+    ) -> tuple[Candidate | None, str]:
+        """Goes back for as long as that makes some weight finite. It adds to `damaged`."""
+        states: list[Candidate | Saved] = [held, *usable] if held else [*usable]
+        best, spoiled = None, ""
+        for state in sorted(states, key=lambda state: -state.step):
+            if best and not best.not_finite:
+                break
+            if isinstance(state, Saved):
+                folder = directory.path / state.name
+                if best and best.not_finite <= self._noted(folder):
+                    continue
+                try:
+                    state = self._read(folder, read).examined(self._peers)
+                except Damaged as error:
+                    damaged[cast(Saved, state)] = f"{folder}: {error}"
+                    continue
+            if not best:
+                best = state
+            elif name := best.spoiled_since(state, self._peers):
+                best, spoiled = state, spoiled or f"{name} is not finite at step {best.step}"
+        return best, spoiled
+
+    def _noted(self, folder: Path) -> set[str]:
+        """Spares reading a checkpoint that is known to be no better."""
+        mine = summary.not_finite(folder) if self._peers.rank == 0 else set()
+        return self._peers.gather(mine, set[str])[0]
 
     def _read(self, folder: Path, read: Callable[["Checkpoint"], T]) -> T:
         from inprocess.memory._checkpoints.checkpoint import Checkpoint

@@ -1,5 +1,6 @@
 """`inprocess.json`, which describes a checkpoint and holds its checksums."""
 
+import contextlib
 import zlib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import msgspec
 
 VERSION = 2
 NAME = "inprocess.json"
+NOT_FINITE = "not-finite"
 _CHUNK = 1 << 22
 
 
@@ -84,6 +86,15 @@ def author(folder: Path) -> str:
         return msgspec.json.decode((folder / NAME).read_bytes(), type=_Author).job
     except (OSError, ValueError, msgspec.DecodeError):
         return ""
+
+
+def not_finite(folder: Path) -> set[str]:
+    """The weights that the ranks found not to be finite when they wrote a checkpoint."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        for note in folder.glob(f"*.{NOT_FINITE}"):
+            names.update(msgspec.json.decode(note.read_bytes(), type=list[str]))
+    return names
 
 
 def is_damaged(folder: Path) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from inprocess import _text
 from inprocess._os.threads import poll
+from inprocess._torch import finite
 from inprocess._torch.checkpoints import Block
 from inprocess._watchdog.interrupt import history
 from inprocess.memory._capture.records import Share
@@ -57,21 +58,27 @@ class Writer:
         self._directory, self._owner, self._suffix = directory, owner, suffix
         self._failed: list[Draft] = []
 
-    def save(self, snapshot: Snapshot, others: set[Share], modules: set[object]) -> Writing:
-        """Copies all but the shares that `others` write, and starts to write the copy."""
+    def save(
+        self, snapshot: Snapshot, others: set[Share], modules: set[object], learned: set[str]
+    ) -> Writing:
+        """Copies all but the shares that `others` write, and starts to write the copy.
+
+        Those of the `learned` tensors that are not finite are noted beside it.
+        """
         blocks = checkpoint.blocks(snapshot, others, modules)
         generation, directory = snapshot.metadata.generation, self._directory
         step, attempt = generation.step, generation.attempt
         summary = Summary(VERSION, step, generation.size, generation.parts, directory.job)
         draft = Draft(directory.draft(step, attempt, self._suffix), snapshot.metadata.rank, summary)
-        return Writing(step, lambda: self._write(draft, attempt, blocks))
+        return Writing(step, lambda: self._write(draft, attempt, blocks, learned))
 
-    def _write(self, draft: Draft, attempt: int, blocks: list[Block]) -> None:
+    def _write(self, draft: Draft, attempt: int, blocks: list[Block], learned: set[str]) -> None:
         directory, step = self._directory, draft.summary.step
         self._owner.occupy(directory.path)
         self._make_room()
         try:
-            if not draft.write(blocks):
+            spoiled = finite.not_finite({b.name: b.data for b in blocks if b.name in learned})
+            if not draft.write(blocks, spoiled):
                 return
             directory.publish(draft.folder, step)
         except Exception:

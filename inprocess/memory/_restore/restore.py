@@ -5,11 +5,14 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
+
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects, encode, mismatch
 from inprocess.memory._capture.records import Metadata, Path
 from inprocess.memory._capture.targets import Target, targets
+from inprocess.memory._checkpoints.candidate import Candidate, buffers, key
 from inprocess.memory._checkpoints.directory import Directory
 from inprocess.memory._checkpoints.saver import Saver
 from inprocess.memory._replication.peers import Peers
@@ -41,21 +44,22 @@ class Restore:
         self._placement, self._cache, self._peers, self._objects = placement, cache, peers, objects
         self._parts, self._fresh = parts, objects.leaves()
         self._wants = Wants(objects, cache.as_built(objects.given, encode(self._fresh.others)))
+        self._checked: Metadata | None = None
+        """What the objects' structure was last fitted to."""
+        self._spoiled = ""
 
     def run(self, saver: Saver) -> Start:
         search = self._search()
-        step = search.best.catalogue.generation.step if search.best else None
-        if search.best:  # Even if it is not used, since spares that were called in are waiting.
-            self._from_memory(search, search.best)
+        # Even if it is not used, since spares that were called in are waiting.
+        held = search.best and self._from_memory(search, search.best)
         launch = self._never_began(search) and _furthest(search) is None
-        if load := saver.read_newest(functools.partial(self._read, search), launch, above=step):
-            step = load()
-        elif step is None and (_furthest(search) or not self._never_began(search)):
+        chosen, self._spoiled = saver.choose(functools.partial(self._read, search), launch, held)
+        if chosen:
+            chosen.load()
+        elif _furthest(search) or not self._never_began(search):
             raise RestartAbort(_loss_message(search, saver.directory))
-        elif search.best:
-            self._report(search, search.best)
         hosts = [entry.host for entry in search.inventories[: self._placement.size]]
-        return Start(step or 0, self._parts, hosts)
+        return Start(chosen.step if chosen else 0, self._parts, hosts)
 
     def _search(self) -> Search:
         placement, first = self._placement, self._peers.rank < self._parts
@@ -76,7 +80,7 @@ class Restore:
         )
         return witnessed and not any(entry.updated for entry in entries)
 
-    def _from_memory(self, search: Search, find: Find) -> None:
+    def _from_memory(self, search: Search, find: Find) -> Candidate:
         assert find.metadata and find.metadata.local_state
         # Until this attempt's copies are made, the next fault may need a step that lies elsewhere.
         chosen, places = find.catalogue.generation, find.catalogue.places()
@@ -86,12 +90,10 @@ class Restore:
         wanted = self._targets(find.metadata)
         transfer = Transfer(search.peers, self._cache, find.catalogue)
         blocks = transfer.run(wanted, self._objects.modules)
-        self._objects.load(
-            {p: t.wrap(blocks[p]) for p, t in wanted.items()}, find.metadata.local_state
-        )
+        report = functools.partial(self._report, search, find)
+        return self._candidate(find.metadata, wanted, blocks, report)
 
-    def _read(self, search: Search, checkpoint: "Checkpoint") -> Callable[[], int]:
-        """Returns the function that loads what was read, for when no rank has found damage."""
+    def _read(self, search: Search, checkpoint: "Checkpoint") -> Candidate:
         rank, summary = self._peers.rank, checkpoint.summary
         parts, size = summary.replica_size, summary.world_size
         for name, thing in self._objects.given.items() if size != self._placement.size else ():
@@ -106,23 +108,40 @@ class Restore:
         else:
             donors = [first, checkpoint.metadata(size - parts + rank % parts)]
             local_state, _ = search.make_up(rank, None, donors, parts, new=True)
-        wanted = self._targets(Metadata(first.generation, rank, local_state, entries=first.entries))
-        blocks = checkpoint.weights(wanted)
+        metadata = Metadata(first.generation, rank, local_state, entries=first.entries)
+        wanted = self._targets(metadata)
+        report = functools.partial(self._report_checkpoint, search, checkpoint)
+        return self._candidate(metadata, wanted, checkpoint.weights(wanted), report)
 
-        def load() -> int:
-            self._objects.load({p: t.wrap(blocks[p]) for p, t in wanted.items()}, local_state)
-            self._report_checkpoint(search, checkpoint)
-            return summary.step
+    def _candidate(
+        self,
+        metadata: Metadata,
+        wanted: dict[Path, Target],
+        blocks: dict[Path, Tensor],
+        report: Callable[[], None],
+    ) -> Candidate:
+        def load() -> None:
+            if self._checked is not metadata:
+                self._targets(metadata)
+            weights = {path: target.wrap(blocks[path]) for path, target in wanted.items()}
+            self._objects.load(weights, metadata.local_state or {})
+            report()
 
-        return load
+        def learned() -> dict[str, Tensor]:
+            unlearned = buffers(self._fresh.weights, self._objects.modules)
+            parts = {p: t.entry.share.family.part for p, t in wanted.items() if p not in unlearned}
+            return {key(path, part): blocks[path] for path, part in parts.items()}
+
+        return Candidate(metadata.generation.step, learned, load)
 
     def _report_checkpoint(self, search: Search, checkpoint: "Checkpoint") -> None:
         resumed = f"from the checkpoint {checkpoint.folder}"
         if self._never_began(search) and not any(i.holdings for i in search.inventories):
-            self._say(f"resuming {resumed}.")
+            start = f"{self._spoiled}. Resuming" if self._spoiled else "resuming"
+            self._say(f"{start} {resumed}.")
         else:
             loss = _loss(search, checkpoint.summary.step)
-            self._say(f"{_cause(search)}. Resuming {resumed}: {loss}.")
+            self._say(f"{self._spoiled or _cause(search)}. Resuming {resumed}: {loss}.")
 
     def _targets(self, metadata: Metadata) -> dict[Path, Target]:
         parts, size = metadata.generation.parts, metadata.generation.size
@@ -133,6 +152,7 @@ class Restore:
             )
         self._parts = parts
         self._objects.check(metadata, self._fresh)
+        self._checked = metadata
         return targets(self._objects, metadata.entries or {}, self._fresh)
 
     def _report(self, search: Search, find: Find) -> None:
@@ -140,7 +160,9 @@ class Restore:
         if remarks := [verdict.remark for verdict in find.verdicts if verdict.remark]:
             more = f", and likewise for {len(remarks) - 1} more" if remarks[1:] else ""
             self._say(f"step {step} is resumed, but not to the bit: {remarks[0]}{more}.")
-        if (_furthest(search) or 0) > step:
+        if self._spoiled:
+            self._say(f"{self._spoiled}. Resuming from step {step}, which memory holds.")
+        elif (_furthest(search) or 0) > step:
             self._say(f"resuming from the copy of step {step}: {_loss(search, step)}.")
 
     def _say(self, text: str) -> None:
