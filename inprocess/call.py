@@ -53,6 +53,8 @@ class Services:
     """Returns whether the job should stop."""
     limits_changed: Callable[[], None] = lambda: None
     unprotect: Callable[[int], None] = lambda change: None
+    last_restart: Callable[[], Restart | None] = lambda: None
+    restored: Callable[[], None] = lambda: None
     first_ping: Callable[[int | None], None] = lambda step: None
     await_device: Callable[[], bool] = lambda: False
     """Returns whether there is one."""
@@ -64,10 +66,10 @@ class CallWrapper:
     Each attempt gets a new one. Only the wrapper makes them.
     """
 
-    def __init__(self, state: State, last_restart: Restart | None, services: Services) -> None:
+    def __init__(self, state: State, services: Services) -> None:
         from inprocess._backends.stateless import GroupMaker  # It imports torch.
 
-        self._state, self._last_restart, self._services = state, last_restart, services
+        self._state, self._services = state, services
         self._progress, self._counter = services.gate.progress, services.safe_points
         self._limits, config, store = services.limits, services.config, services.store
         self._limits.on_change, self._limits.reduce = services.limits_changed, store.reduce
@@ -92,7 +94,7 @@ class CallWrapper:
     @property
     def last_restart(self) -> Restart | None:
         """Why the attempt before ended; `None` in the first."""
-        return self._last_restart
+        return self._services.last_restart()
 
     @property
     def store(self) -> "Store":
@@ -145,7 +147,9 @@ class CallWrapper:
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )
-        return services.memory.remember(self, services.store, services.gate, objects, options)
+        memory = services.memory.remember(self, services.store, services.gate, objects, options)
+        services.restored()
+        return memory
 
     def safe_point(self) -> None:
         """Marks a place where the job may restart to take ranks in or out, or learn to stop.

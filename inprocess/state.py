@@ -5,7 +5,7 @@ from typing import Literal
 
 import attrs
 
-__all__ = ["FrozenState", "Mode", "Restart", "State"]
+__all__ = ["FrozenState", "Mode", "Outage", "Restart", "State"]
 
 
 class Mode(enum.Enum):
@@ -47,6 +47,27 @@ FrozenState = State
 
 
 @attrs.frozen(kw_only=True)
+class Outage:
+    """The seconds from the last progress before a fault to the first after it, by phase."""
+
+    noticing: float = 0.0
+    """From the last ping or optimizer step until the attempt was stopped."""
+    aborting: float = 0.0
+    """Until the slowest rank had left the function and freed its objects."""
+    agreeing: float = 0.0
+    """Until this rank entered the function again."""
+    rebuilding: float | None = None
+    """Until it had its groups, its optimizers and what it remembers. `None` before a step ends."""
+    first_step: float | None = None
+    """Until its first optimizer step had ended, or with no optimizer, its first ping."""
+
+    @property
+    def total(self) -> float:
+        """The sum of the phases that have ended."""
+        return sum(filter(None, attrs.astuple(self)), 0.0)
+
+
+@attrs.frozen(kw_only=True)
 class Restart:
     """Why the last attempt ended."""
 
@@ -59,3 +80,5 @@ class Restart:
     description: str
     duration: float
     """Seconds from the coordinator's learning of the fault until this rank is in the next one."""
+    outage: Outage = Outage()
+    """All that the fault cost. Read `last_restart` again after the first step, for all phases."""

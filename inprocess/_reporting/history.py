@@ -6,7 +6,15 @@ from itertools import pairwise
 
 import attrs
 
-from inprocess._reporting.records import Ended, Ending, Injected, Record, Resumed, Started
+from inprocess._reporting.records import (
+    Ended,
+    Ending,
+    Injected,
+    Record,
+    Recovered,
+    Resumed,
+    Started,
+)
 
 
 @attrs.frozen
@@ -15,12 +23,13 @@ class Attempt:
 
     started: Started
     resumed: Resumed | None
+    recovered: Recovered | None
     end: float
     """When its fault struck, or the history ends."""
 
     @property
     def working_since(self) -> float:
-        return min(self.resumed.time if self.resumed else self.started.time, self.end)
+        return min((self.recovered or self.resumed or self.started).time, self.end)
 
 
 @attrs.frozen
@@ -34,6 +43,9 @@ class Restart:
 
     @property
     def phases(self) -> dict[str, float]:
+        """Those of the outage, or else those that a journal without it has."""
+        if self.ending.outage:
+            return self.into.recovered.outage if self.into.recovered else self.ending.outage
         return self.ending.phases | (self.into.resumed.phases if self.into.resumed else {})
 
     @property
@@ -51,6 +63,7 @@ class History:
     def __init__(self, records: list[Record]) -> None:
         starts = {r.attempt: r for r in records if isinstance(r, Started)}
         resumed = {r.attempt: r for r in records if isinstance(r, Resumed)}
+        recovered = {r.attempt: r for r in records if isinstance(r, Recovered)}
         injected: dict[int, list[str]] = {}
         for record in records:
             if isinstance(record, Injected):
@@ -62,7 +75,7 @@ class History:
         # Clocks differ between hosts, so no fault is put before the start of its attempt.
         ends = [max(_fault_time(b), a.time) for a, b in pairwise(ordered)]
         self.attempts = [
-            Attempt(started, resumed.get(started.attempt), end)
+            Attempt(started, resumed.get(started.attempt), recovered.get(started.attempt), end)
             for started, end in zip(ordered, [*ends, self.end], strict=True)
         ]
         self.restarts = [
@@ -110,4 +123,5 @@ def histories(records: Iterable[Record]) -> list[History]:
 
 
 def _fault_time(started: Started) -> float:
-    return started.time - (sum(started.after.phases.values()) if started.after else 0)
+    after = started.after
+    return started.time - (sum((after.outage or after.phases).values()) if after else 0)

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import attrs
 import msgspec
+
+from inprocess.state import Outage
 
 FORMAT_VERSION = 1
 PATTERN = "journal.*.jsonl"
@@ -29,6 +32,8 @@ class Ending(msgspec.Struct, frozen=True):
     places: str
     step: int | None
     phases: dict[str, float]
+    outage: dict[str, float] = {}
+    """Its phases up to this record."""
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
@@ -58,6 +63,12 @@ class Resumed(Record, frozen=True):
     phases: dict[str, float]
 
 
+class Recovered(Record, frozen=True):
+    """Its rank 0 has finished the first step after a restart."""
+
+    outage: dict[str, float]
+
+
 class Injected(Record, frozen=True):
     """A fault was injected."""
 
@@ -72,13 +83,18 @@ class Ended(Record, frozen=True):
     description: str
 
 
+def phases(outage: Outage) -> dict[str, float]:
+    """The seconds of those that have ended."""
+    return {name: round(took, 6) for name, took in attrs.asdict(outage).items() if took is not None}
+
+
 class _Version(msgspec.Struct):
     """What every version of a record has."""
 
     version: int
 
 
-_decode = msgspec.json.Decoder(Started | Resumed | Injected | Ended).decode
+_decode = msgspec.json.Decoder(Started | Resumed | Recovered | Injected | Ended).decode
 
 
 class Reader:

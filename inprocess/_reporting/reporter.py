@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from inprocess._reporting.attribution import Attribution
 
 _log = logging.getLogger("inprocess")
+_WORTH_A_LINE = 5.0
 
 
 class Reporter:
@@ -50,7 +51,7 @@ class Reporter:
         self._iteration_file = config.checkpoint_iteration_file
         self._attribution: Attribution | None = None
         self._cycle: int | None = None
-        self._pid = os.getpid()
+        self._pid, self._attempt, self._announced = os.getpid(), 0, 0.0
         self._first_saved: int | None = None
         self._is_rank_0, self.keeps_journal = False, self.journal.enabled
         if config.attribution_endpoint:
@@ -60,28 +61,29 @@ class Reporter:
             stack.callback(self._attribution.close)
         stack.callback(self.attempt_ended)
 
-    def attempt_began(self, plan: m.Plan, start: m.Start, heard_at: float) -> Restart | None:
-        cause, restart, connecting = plan.cause, None, time.monotonic() - heard_at
+    def attempt_began(self, plan: m.Plan, start: m.Start, restart: Restart | None) -> None:
         _log.debug("inprocess: attempt %d begins, as rank %d.", plan.attempt, plan.rank)
-        self._is_rank_0 = plan.rank == 0
-        if cause:
-            restart = Restart(
-                iteration=cause.attempt,
-                cause=cause.kind,
-                culprits=cause.culprits,
-                description=cause.text,
-                duration=start.elapsed + connecting,
-            )
+        cause, self._is_rank_0, self._attempt = plan.cause, plan.rank == 0, plan.attempt
         if plan.rank == 0 and cause and restart:
-            self._announce(plan, cause, restart.duration)
+            self._announce(plan, cause, restart)
         if self.journal.enabled and plan.census:
-            ending = _ending(cause, plan.census, start.elapsed, connecting) if cause else None
+            ending = (
+                _ending(cause, plan.census, start.elapsed, restart) if cause and restart else None
+            )
             self._record_start(plan, plan.census, ending)
         if self.cycles and plan.census and plan.rank == 0:
             self._cycle = plan.attempt
             self.cycles.begin(plan.attempt, plan.census)
         self._first_saved = self._saved_iteration(missing=0)
-        return restart
+
+    def recovered(self, restart: Restart) -> None:
+        """Records the whole outage, and logs it if the restart line told too little of it."""
+        if not self._is_rank_0:
+            return
+        phases, total = records.phases(restart.outage), restart.outage.total
+        self.journal.add(records.Recovered(phases, **self._head(self._attempt)))
+        if total > max(2 * self._announced, self._announced + _WORTH_A_LINE):
+            _log.warning("inprocess: the first step has ended, after %s.", _text.outage(phases))
 
     def first_ping(self, step: int | None) -> None:
         # A forked child may ping too.
@@ -143,28 +145,29 @@ class Reporter:
         self.journal.add(started, copy=plan.rank != 0)
         self._awaits_ping = (plan, time.monotonic()) if plan.rank == 0 else None
 
-    def _announce(self, plan: m.Plan, cause: m.Cause, duration: float) -> None:
+    def _announce(self, plan: m.Plan, cause: m.Cause, restart: Restart) -> None:
+        self._announced = restart.outage.total
         size, text = plan.active_world_size, cause.text.rstrip(".")
         if cause.places:
             _log.warning("inprocess: attempt %d timed out with %s.", cause.attempt, cause.places)
         _log.warning(
             "inprocess: attempt %d ended: %s. Attempt %d runs on %d rank%s%s (%.0f ms).",
             *(cause.attempt, text, plan.attempt, size, "s" * (size != 1), plan.promotions),
-            duration * 1000,
+            self._announced * 1000,
         )
         if self.cycles:
-            self.cycles.end(cause.attempt, duration)
+            self.cycles.end(cause.attempt, restart.duration)
         if self._attribution and cause.kind != "planned":
             self._attribution.fault()
 
 
-def _ending(cause: m.Cause, census: m.Census, elapsed: float, connecting: float) -> records.Ending:
+def _ending(cause: m.Cause, census: m.Census, elapsed: float, restart: Restart) -> records.Ending:
     unwinding = min(census.unwinding, elapsed)
     phases = {
         "notice": census.unnoticed,
         "unwind": unwinding,
         "gather": elapsed - unwinding,
-        "connect": connecting,
+        "connect": max(restart.duration - elapsed, 0),
     }
     return records.Ending(
         attempt=cause.attempt,
@@ -175,6 +178,7 @@ def _ending(cause: m.Cause, census: m.Census, elapsed: float, connecting: float)
         places=cause.places,
         step=census.step,
         phases={phase: round(seconds, 6) for phase, seconds in phases.items()},
+        outage=records.phases(restart.outage),
     )
 
 

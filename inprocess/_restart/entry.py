@@ -15,6 +15,7 @@ from inprocess._diagnostics.blame import is_secondary
 from inprocess._membership.transport.session import Session
 from inprocess._restart.health import raise_unhealthy
 from inprocess._restart.hooks import Hooks
+from inprocess._restart.outage import OutageClock
 from inprocess._torch.quiet import Quiet
 from inprocess._torch.stores import AttemptStore, StoreHost
 from inprocess._watchdog.interrupt import history
@@ -55,7 +56,8 @@ class Entry:
     _session: Session
     _hooks: Hooks
     _quiet: Quiet
-    _announce: Callable[[], Restart | None]
+    _clock: OutageClock
+    _announce: Callable[[Restart | None], None]
     _function: Function
     _finish: Callable[[], None]
 
@@ -67,14 +69,15 @@ class Entry:
             self._await(functools.partial(self._store.connect, self._host.server, timeout))
         else:
             services.limits.changed_at = 0.0  # The active ranks' limits will be the newer.
-        restart = self._announce()
+        self._announce(self._clock.connected())
         self._hooks.run("initialize", self._state, scope)
         self._check_health()
         if not active:
             return self._await(self._offer_memory) if services.memory.has_snapshots else None
         self._await(functools.partial(self._enter_together, services.limits))
         scope.progress.begin(services.limits)
-        call = functools.partial(self._call, CallWrapper(self._state, restart, services))
+        self._clock.entered()
+        call = functools.partial(self._call, CallWrapper(self._state, services))
         return call_to_the_end(call, lambda: scope.call(self._finish))
 
     def _call(self, call: CallWrapper) -> Any:

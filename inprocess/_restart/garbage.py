@@ -1,22 +1,28 @@
 """Frees the last attempt's objects before the next begins, without a full collection each time.
 
 With torch imported, a full collection takes longer than the rest of a restart. Freezing what was
-there before makes it take under a millisecond.
+there before, and then what the function has imported, makes it take milliseconds.
 """
 
 import contextlib
 import gc
 import sys
+import types
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from inprocess._interfaces.participant import Participant
 from inprocess._os import introspection
+from inprocess._torch import compiled
 
 _WORTH_FREEZING = 20  # Modules imported since the last freeze.
 _FROZEN_BY_PYTHON = 1000  # 3.12 keeps a few hundred immortal objects in the frozen generation.
+_HEAVY = torch.nn.Module, torch.Tensor, torch.optim.Optimizer, dist.ProcessGroup, DeviceMesh
+_BASES = vars(type)["__mro__"].__get__  # It runs no code of a metaclass.
+_RUNNING = types.FrameType, types.GeneratorType, types.TracebackType
 
 
 class Collector(Participant):
@@ -26,6 +32,9 @@ class Collector(Participant):
         self._modules = len(sys.modules)
         # Thawing would undo the user's own freeze.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
+        self._imported: set[int] = set()
+        """The ids of what `freeze_imports` has frozen."""
+        self._picks = True
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -45,9 +54,41 @@ class Collector(Participant):
 
     def collect(self) -> None:
         gc.collect()
-        if self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING:
+        if self._imported and _has_survivors():
+            # What holds them may be a cycle that a module had when it was frozen, and has dropped.
+            introspection.thaw(self._imported)
+            self._imported, self._picks, self._modules = set(), False, 0
+            gc.collect()
+        # A model that a global still holds would be pinned for good by a freeze.
+        if self._has_imported() and not _has_survivors(torch.nn.Module, dist.ProcessGroup):
+            gc.freeze()
+
+    def freeze_imports(self) -> None:
+        """Freezes what new modules hold, while the function runs and its own objects are alive."""
+        if self._picks and self._has_imported():
+            found = _held_by_modules()
+            self._imported |= found
+            introspection.freeze(found)
+
+    def _has_imported(self) -> bool:
+        if many := self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING:
             self._modules = len(sys.modules)
-            # A model that a global still holds would be pinned for good by a freeze.
-            heavy = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, dist.ProcessGroup
-            if not introspection.instances(*heavy):
-                gc.freeze()
+        return many
+
+
+def _has_survivors(*kinds: type) -> bool:
+    """Whether weights or an optimizer are alive. The compiler's fake tensors are no `Parameter`."""
+    return bool(introspection.instances(torch.nn.Parameter, torch.optim.Optimizer, *kinds))
+
+
+def _held_by_modules() -> set[int]:
+    """The unfrozen objects that modules lead to, short of all that can belong to one attempt."""
+    stops = set(map(id, [*_HEAVY, *_RUNNING, *compiled.example_kinds()]))
+    left, found, objects = introspection.unfrozen(), set[int](), list(sys.modules.values())
+    while objects:
+        by_id = dict(zip(map(id, objects), objects, strict=True))
+        left -= (new := left.intersection(by_id))
+        objects = [by_id[key] for key in new if stops.isdisjoint(map(id, _BASES(type(by_id[key]))))]
+        found.update(map(id, objects))
+        objects = gc.get_referents(*objects)
+    return found

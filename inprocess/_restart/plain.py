@@ -83,4 +83,4 @@ def _begin(
     participants.begin(state, launch.master or ("", 0))
     stack.callback(participants.release, aborted=False)
     services.gate.progress.begin(limits)
-    return CallWrapper(state, None, services), participants.finish
+    return CallWrapper(state, services), participants.finish

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 import attrs
@@ -27,7 +27,9 @@ def meet(setup: Setup, stack: contextlib.ExitStack) -> Rendezvous:
     return Rendezvous(setup.launch, setup.config, factory, kwargs, stack)
 
 
-def connect(setup: Setup, rendezvous: Rendezvous, observer: Observer) -> Session:
+def connect(
+    setup: Setup, rendezvous: Rendezvous, observer: Observer, outage: Callable[[], dict[str, float]]
+) -> Session:
     config, rules = setup.config, setup.rules
     timing = Timing(
         config.heartbeat_timeout or math.inf,
@@ -45,7 +47,7 @@ def connect(setup: Setup, rendezvous: Rendezvous, observer: Observer) -> Session
     if rules.chain.policies:
         limit = min(timing.barrier / 2, (config.hard_timeout or math.inf) / 2, 30)
         rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
-    local = Local(rendezvous.me, terms, is_dead, observer.idle, observer.step)
+    local = Local(rendezvous.me, terms, is_dead, observer.idle, observer.step, outage)
     return Session(
         rendezvous.listener, rendezvous.job, local, rendezvous.contacts, timing, rules, observer
     )

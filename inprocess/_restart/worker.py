@@ -35,9 +35,11 @@ from inprocess._restart.hooks import Hooks
 from inprocess._restart.loop import RestartLoop
 from inprocess._restart.membership import Membership
 from inprocess._restart.observer import Observer
+from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
 from inprocess._restart.safe_points import SafePoints
 from inprocess._restart.setup import Setup
+from inprocess._restart.steps import StepTracker
 from inprocess._restart.user_resets import UserResets
 from inprocess._torch import cuda
 from inprocess._torch.ddp import DdpWrappers
@@ -48,6 +50,7 @@ from inprocess._torch.patches import Patches
 from inprocess._torch.quiet import Quiet
 from inprocess._torch.resets import Reset, Resets
 from inprocess._torch.saves import Saves
+from inprocess._torch.steps import OptimizerSteps
 from inprocess._torch.store_hooks import Stores
 from inprocess._torch.stores import JobStore, StoreHost
 from inprocess._watchdog.abort_thread import AbortThread
@@ -60,7 +63,7 @@ from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._keeper import MemoryKeeper, SurvivingWeights
 from inprocess.rank_assignment._chain import Keys
-from inprocess.state import State
+from inprocess.state import Restart, State
 from inprocess.timeouts import Timeouts
 
 _seen: dict[int, set[str]] = {}
@@ -161,6 +164,8 @@ class _Worker:
         )
         backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
         self._groups = ProcessGroups(backends, patches, host.store, self._quiet, reaper)
+        self._optimizers = OptimizerSteps(patches, stack)
+        self._steps = StepTracker(self._optimizers, patches)
         stack.callback(self._groups.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
         self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
@@ -200,7 +205,9 @@ class _Worker:
         stack.callback(publisher.close)
         self._observer = Observer(self._me, self._watchdog, publisher, rendezvous.job_address)
         stack.enter_context(forks.closing(self._descriptors))
-        self._session = self._live_session = session.connect(setup, rendezvous, self._observer)
+        self._session = self._live_session = session.connect(
+            setup, rendezvous, self._observer, self._steps.outage
+        )
         stack.callback(self._disconnect)
         say, seen = (
             self._session.say,
@@ -275,16 +282,19 @@ class _Worker:
             interrupter=self._interrupter,
             backend_waits=self._groups.is_waiting,
         )
+        clock = OutageClock(plan.cause, start, self._observer.stopped_at, heard_at, self._recovered)
+        self._steps.follow(scope.progress, clock)
         entry = Entry(
             state=state,
             scope=scope,
             store=store,
             host=self._store_host,
-            services=self._services(scope, store, extension),
+            services=self._services(scope, store, extension, clock),
             session=self._session,
             hooks=self._hooks,
             quiet=self._quiet,
-            announce=functools.partial(self._reporter.attempt_began, plan, start, heard_at),
+            clock=clock,
+            announce=functools.partial(self._reporter.attempt_began, plan, start),
             function=self._function,
             finish=self._participants.finish,
         )
@@ -305,12 +315,17 @@ class _Worker:
             session=self._session,
             reporter=self._reporter,
             detach=detach,
+            idle=self._steps.idle,
             collect=self._collector.collect,
         )
 
     def _services(
-        self, scope: CancelScope, store: JobStore, extension: TimeoutExtension
+        self, scope: CancelScope, store: JobStore, extension: TimeoutExtension, clock: OutageClock
     ) -> Services:
+        def first_ping(step: int | None) -> None:
+            self._reporter.first_ping(step)
+            self._steps.first_ping()
+
         safe_points = SafePoints(self._session, scope, self._memory.flush)
         return Services(
             config=self._config,
@@ -325,9 +340,16 @@ class _Worker:
             at_safe_point=safe_points.consider,
             limits_changed=extension.refresh,
             unprotect=extension.unprotect,
-            first_ping=self._reporter.first_ping,
+            last_restart=lambda: clock.restart,
+            restored=clock.built,
+            first_ping=first_ping,
             await_device=cuda.synchronize,
         )
+
+    def _recovered(self, restart: Restart | None) -> None:
+        if restart:
+            self._reporter.recovered(restart)
+        self._collector.freeze_imports()
 
     def _disconnect(self) -> None:
         if live := self._live_session:

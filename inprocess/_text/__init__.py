@@ -1,6 +1,6 @@
 """Wording shared by messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _MOST_RANKS = 16
 
@@ -30,3 +30,16 @@ def message_of(error: BaseException) -> str:
 def exception(error: BaseException) -> str:
     message = message_of(error).strip()
     return one_line(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def span(seconds: float) -> str:
+    for unit, size, least in ("d", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1):
+        if seconds >= least:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def outage(phases: Mapping[str, float]) -> str:
+    """As in "an outage of 3.1 s (noticing 3.0 s, aborting 20 ms, agreeing 80 ms)"."""
+    parts = ", ".join(f"{name.replace('_', ' ')} {span(took)}" for name, took in phases.items())
+    return f"an outage of {span(sum(phases.values()))} ({parts})"

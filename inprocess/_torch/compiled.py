@@ -14,12 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from inprocess._os import introspection
 
 
+def example_kinds() -> list[type]:
+    """The class that stands for a group or a mesh in a trace, once it is imported."""
+    registry = sys.modules.get("torch._library.fake_class_registry")
+    return [kind] if (kind := getattr(registry, "FakeScriptObject", None)) else []
+
+
 def unpin(groups: list[dist.ProcessGroup]) -> None:
     """Takes `groups` out of what the compiler keeps."""
-    if not (registry := sys.modules.get("torch._library.fake_class_registry")):
+    if not (kinds := example_kinds()):
         return
-    kind = getattr(registry, "FakeScriptObject", None)
-    examples: list[Any] = [*map(vars, introspection.instances(kind))] if kind else []
+    examples: list[Any] = [*map(vars, introspection.instances(*kinds))]
     stand_ins = {id(group): _stand_in(group) for group in groups}
     for members in examples:
         _replace(members, stand_ins)

@@ -57,7 +57,9 @@ class Progress:
         self.waits = False
         """It waits for others, under a bound of its own."""
         self.began = self._outside_since = 0.0
-        self.pings = 0
+        self.pings = self.updates = 0
+        self.updated = 0.0
+        """When an optimizer last ended a step. `updates` counts those. They are no pings."""
         self._steps: int | None = None
 
     def begin(self, limits: Limits) -> None:

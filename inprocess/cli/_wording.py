@@ -4,13 +4,7 @@ import datetime
 from collections import Counter
 
 from inprocess._reporting.history import History, Restart
-
-
-def span(seconds: float) -> str:
-    for unit, size, least in ("d", 86400, 172800), ("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1):
-        if seconds >= least:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds * 1000:.0f} ms"
+from inprocess._text import span as span
 
 
 def moment(time: float) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from inprocess import _text
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.admin_client import AdminClient
 from inprocess._membership.transport.job_address import JobAddress
@@ -28,6 +29,7 @@ def status(as_json: bool, rendezvous_file: Path | None, pid: int | None) -> None
     step = max((row.step for row in survey.ranks if row.step is not None), default=None)
     if as_json:
         head = {"attempt": survey.attempt, "phase": survey.phase, "step": step}
+        head |= {"outage": survey.outage or None}
         click.echo(json.dumps(head | {"ranks": msgspec.to_builtins(survey.ranks)}))
         return
     from inprocess.cli._terminal import table
@@ -35,7 +37,11 @@ def status(as_json: bool, rendezvous_file: Path | None, pid: int | None) -> None
     roles = Counter(row.role for row in survey.ranks)
     at = "" if step is None else f" at step {step}"
     counts = ", ".join(f"{count} {role}" for role, count in sorted(roles.items()))
-    click.echo(f"Attempt {survey.attempt}, {survey.phase}{at}: {counts}.\n")
+    click.echo(f"Attempt {survey.attempt}, {survey.phase}{at}: {counts}.")
+    if survey.outage:
+        so_far = "" if "first_step" in survey.outage else ", and no step has ended since"
+        click.echo(f"It began with {_text.outage(survey.outage)}{so_far}.")
+    click.echo()
     headers = ["Launch rank", "Rank", "Host", "Pid", "Role", "Health", "Step", "Idle", "Note"]
     table(headers, (_cells(row, survey.coordinator) for row in survey.ranks))
 

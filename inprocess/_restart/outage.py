@@ -1,0 +1,69 @@
+"""Times an outage on this worker, from the coordinator's finding up to the next finished step."""
+
+import os
+import time
+from collections.abc import Callable
+
+import attrs
+
+from inprocess._membership.protocol import messages as m
+from inprocess.state import Outage, Restart
+
+
+class OutageClock:
+    """The clock of one attempt. `ended` is called once, with its first step, also in the first.
+
+    `stopped_at` is when this worker heard of the last attempt's end, and `heard_at` when of this
+    one's start. The coordinator's own figure misses the time that it took to elect it.
+    """
+
+    def __init__(
+        self,
+        cause: m.Cause | None,
+        start: m.Start,
+        stopped_at: float | None,
+        heard_at: float,
+        ended: Callable[[Restart | None], None],
+    ) -> None:
+        self.restart: Restart | None = None
+        self._cause, self._ended, self._pid = cause, ended, os.getpid()
+        self._learned_at = heard_at - start.elapsed
+        self._stopped_at = min(stopped_at or heard_at, self._learned_at)
+        self._entered_at = self._built_at = 0.0
+
+    def connected(self) -> Restart | None:
+        """Returns the restart, with its outage so far."""
+        if cause := self._cause:
+            self.restart = Restart(
+                iteration=cause.attempt,
+                cause=cause.kind,
+                culprits=cause.culprits,
+                description=cause.text,
+                duration=time.monotonic() - self._learned_at,
+                outage=self._until(cause, time.monotonic()),
+            )
+        return self.restart
+
+    def entered(self) -> None:
+        self._entered_at = self._built_at = now = time.monotonic()
+        if self._cause and self.restart:
+            self.restart = attrs.evolve(self.restart, outage=self._until(self._cause, now))
+
+    def built(self) -> None:
+        """Notes that a group or an optimizer has been made, or that `remember` has returned."""
+        self._built_at = time.monotonic()
+
+    def stepped(self) -> None:
+        if not self._entered_at or os.getpid() != self._pid:  # A forked child may ping too.
+            return
+        rebuilding, self._entered_at = self._built_at - self._entered_at, 0.0
+        if restart := self.restart:
+            first_step = time.monotonic() - self._built_at
+            outage = attrs.evolve(restart.outage, rebuilding=rebuilding, first_step=first_step)
+            self.restart = attrs.evolve(restart, outage=outage)
+        self._ended(self.restart)
+
+    def _until(self, cause: m.Cause, now: float) -> Outage:
+        aborting = min(cause.aborting, now - self._stopped_at)
+        agreeing = now - self._stopped_at - aborting
+        return Outage(noticing=cause.noticing, aborting=aborting, agreeing=agreeing)

@@ -1,0 +1,64 @@
+"""Passes the function's optimizer steps and pings on to the attempt's progress and its clock."""
+
+import time
+from typing import Any
+
+from torch.distributed import distributed_c10d as c10d
+
+from inprocess._reporting.records import phases
+from inprocess._restart.outage import OutageClock
+from inprocess._torch.patches import Patches
+from inprocess._torch.steps import OptimizerSteps
+from inprocess._watchdog.progress import Progress
+
+
+class StepTracker:
+    """Follows one attempt at a time. A step is an optimizer's, or with none in sight, a ping."""
+
+    def __init__(self, optimizers: OptimizerSteps, patches: Patches) -> None:
+        self.clock: OutageClock | None = None
+        self._optimizers, self._progress = optimizers, Progress()
+        self._reports = False
+        """Whether any attempt has shown progress."""
+        optimizers.made, optimizers.after = self.built, self._updated
+        patches.add(c10d, "_new_process_group_helper", self._new_group)
+
+    def follow(self, progress: Progress, clock: OutageClock | None) -> None:
+        self._progress, self.clock = progress, clock
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether a whole step has run. The first ping may come ahead of it."""
+        progress = self._progress
+        return bool(progress.updates) or (progress.pings > 1 and not self._optimizers.expected)
+
+    def idle(self, progress: Progress, until: float) -> float | None:
+        """For how long an attempt had shown no progress by then, if the function ever shows any."""
+        if not self._reports or not progress.began:
+            return None
+        return max(0.0, until - max(progress.began, progress.pinged, progress.updated))
+
+    def outage(self) -> dict[str, float]:
+        """The phases of the last one, as far as they have ended."""
+        restart = self.clock and self.clock.restart
+        return phases(restart.outage) if restart else {}
+
+    def built(self) -> None:
+        if self.clock:
+            self.clock.built()
+
+    def first_ping(self) -> None:
+        self._reports = True
+        if self.clock and not self._optimizers.expected:
+            self.clock.stepped()
+
+    def _updated(self) -> None:
+        progress, self._reports = self._progress, True
+        progress.updates, progress.updated = progress.updates + 1, time.monotonic()
+        if self.clock:
+            self.clock.stepped()
+
+    def _new_group(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        made = wrapped(*args, **kwargs)
+        self.built()
+        return made
