@@ -74,7 +74,7 @@ class TimeoutExtension:
         return os.getpid() == self._pid and not self._ended
 
     def _giving(self) -> float:
-        if self._progress.unprotected or self._watchdog.debugging:
+        if self._progress.unprotected or self._progress.compiling or self._watchdog.debugging:
             return _UNLIMITED
         if not (limit := self._watchdog.own_limit()):
             return 0.0

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from inprocess._interfaces.participant import Participant
 from inprocess._os import introspection
 from inprocess._torch import compiled
+from inprocess.state import State
 
 _WORTH_FREEZING = 20  # Modules imported since the last freeze.
 _FROZEN_BY_PYTHON = 1000  # 3.12 keeps a few hundred immortal objects in the frozen generation.
@@ -52,13 +53,15 @@ class Collector(Participant):
     def release(self, aborted: bool) -> None:
         self.collect()
 
-    def collect(self) -> None:
-        gc.collect()
+    def reset(self, before: State | None, after: State) -> None:
         if self._imported and _has_survivors():
             # What holds them may be a cycle that a module had when it was frozen, and has dropped.
             introspection.thaw(self._imported)
             self._imported, self._picks, self._modules = set(), False, 0
-            gc.collect()
+            self.collect()
+
+    def collect(self) -> None:
+        gc.collect()
         # A model that a global still holds would be pinned for good by a freeze.
         if self._has_imported() and not _has_survivors(torch.nn.Module, dist.ProcessGroup):
             gc.freeze()

@@ -27,6 +27,7 @@ from inprocess._reporting.status import StatusFile
 from inprocess._restart import preemption, process, session
 from inprocess._restart.abort import AttemptAbortHandler
 from inprocess._restart.attempt import Attempt
+from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.entry import Entry, Function
 from inprocess._restart.extension import TimeoutExtension
 from inprocess._restart.garbage import Collector
@@ -42,6 +43,7 @@ from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
 from inprocess._restart.user_resets import UserResets
 from inprocess._torch import cuda
+from inprocess._torch.compiler import CompiledCode
 from inprocess._torch.ddp import DdpWrappers
 from inprocess._torch.device import Device
 from inprocess._torch.loaders import Loaders
@@ -166,6 +168,8 @@ class _Worker:
         self._groups = ProcessGroups(backends, patches, host.store, self._quiet, reaper)
         self._optimizers = OptimizerSteps(patches, stack)
         self._steps = StepTracker(self._optimizers, patches)
+        stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
+        self._compilations = CompilationWatch(optional, stack, min(0.5, self._watchdog.soft / 8))
         stack.callback(self._groups.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
         self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
@@ -188,6 +192,7 @@ class _Worker:
             UnwaitedCollectives(break_waits),
             Loaders(patches, lambda: interrupter.inside),
             resets,  # Torch's caches, and the frameworks'.
+            CompiledCode(patches, stack),
             UserResets(),
             self._collector,  # From here on, the function's objects are gone unless they leaked.
             SurvivingWeights(cache),
@@ -267,6 +272,7 @@ class _Worker:
             self._interrupter,
             self._groups.is_waiting,
         )
+        self._compilations.follow(scope.progress, extension.review)
         scope.handler = AttemptAbortHandler(
             state=state,
             config=self._config,

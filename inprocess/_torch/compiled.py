@@ -47,8 +47,3 @@ def _replace(held: dict[str, Any], stand_ins: dict[int, dist.ProcessGroup]) -> b
 
 def _stand_in(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
-
-
-def drop_placed_code(dynamo: Any) -> None:
-    """Rank and world size are baked into it with no guard."""
-    dynamo.reset()

@@ -40,7 +40,7 @@ class Patches:
         setattr(owner, name, patch)
 
     def add_on_import(self, module: str, method: str, hook: Hook) -> None:
-        """Hooks `method`, which is "Class.name", now or when the function imports `module`."""
+        """Hooks `method`, which is "name" or "Class.name", now or when `module` is imported."""
         self._pending.setdefault(module, []).append((method, hook))
         if module in sys.modules:
             self.apply_pending(module, sys.modules[module])
@@ -50,9 +50,9 @@ class Patches:
 
     def apply_pending(self, name: str, module: Any) -> None:
         for method, hook in self._pending.pop(name, ()):
-            owner, _, attribute = method.partition(".")
+            *owner, attribute = method.split(".")
             try:
-                self.add(getattr(module, owner), attribute, hook)
+                self.add(functools.reduce(getattr, owner, module), attribute, hook)
             except AttributeError as error:
                 self._failed(name, error)
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from inprocess import _text
 from inprocess._interfaces.participant import Participant
-from inprocess._torch import compiled
+from inprocess._torch import compiler
 from inprocess.exception import RestartError
 from inprocess.state import State
 
@@ -114,7 +114,7 @@ AFTER_EACH_ATTEMPT = [
 ]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
-ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", compiled.drop_placed_code)]
+ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", compiler.drop_placed_code)]
 
 _last_placement: Placement | None = None
 """Where this process last ran a function, perhaps in an earlier wrapped call."""

@@ -48,7 +48,9 @@ class Progress:
     def __init__(self) -> None:
         self.limits: Limits | None = None
         """Set while the function runs. Hooks have `soft_timeout` alone."""
-        self.pinged = self.resumed = 0.0
+        self.pinged = self.resumed = self.compiled = 0.0
+        self.compiling = False
+        """A compilation is getting on. `compiled` is when one last was."""
         self.first_step: int | None = None
         self.step: int | None = None
         self.sections: dict[str, float] = {}
@@ -109,6 +111,7 @@ class Progress:
         def limit(start: float, seconds: float, name: str, section: str = "") -> Limit:
             if warming and seconds < math.inf and (section == "step" or name == OUTSIDE):
                 seconds, name = soft, f"soft_timeout, standing in for {name}"
+                start = max(start, self.compiled)
             # A new limit does not reach back to the interval that was under way.
             return Limit(max(start, limits.changed_at), seconds, name, section)
 

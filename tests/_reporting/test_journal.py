@@ -4,6 +4,7 @@ import json
 import os
 import time
 
+import attrs
 import pytest
 import torch.distributed as dist
 
@@ -11,6 +12,7 @@ from inprocess._reporting.history import histories
 from inprocess._reporting.records import Reader
 from inprocess.exception import RestartAbort
 from inprocess.rank_assignment import MaxActiveWorldSize
+from inprocess.state import Outage
 from tests.harness import SHORT, die, throw, usual
 
 
@@ -43,7 +45,9 @@ def test_record_of_each_attempt_is_whole_across_coordinators(run, tmp_path):
     rosters = [(a.started.active, a.started.spares) for a in history.attempts]
     assert rosters == [((0, 1, 2), (3,))] * 2 + [((1, 2, 3), ())] * 2
     assert [restart.steps_lost for restart in history.restarts] == [3, 3, 3]
-    assert list(history.restarts[0].phases) == ["notice", "unwind", "gather", "connect", "setup"]
+    assert list(raised.phases) == ["notice", "unwind", "gather", "connect"]
+    assert list(history.attempts[1].resumed.phases) == ["setup"]
+    assert list(history.restarts[0].phases) == list(attrs.fields_dict(Outage))
     assert history.ended.completed
     lines = [
         json.loads(line)
@@ -51,7 +55,8 @@ def test_record_of_each_attempt_is_whole_across_coordinators(run, tmp_path):
         for line in f.read_bytes().split(b"\n")[:-1]
     ]
     called = [event["record"] for event in job.events("record")]
-    assert [record["kind"] for record in called] == ["started", "resumed"] * 4 + ["ended"]
+    kinds = ["started", "resumed", *["started", "resumed", "recovered"] * 3, "ended"]
+    assert [record["kind"] for record in called] == kinds
     assert all(record in lines and record["version"] == 1 for record in called)
 
 

@@ -1,0 +1,117 @@
+"""Keeps compiled code across attempts, but for that which is right on one rank alone."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._torch import baked
+from inprocess._torch.patches import Patches
+from inprocess.state import State
+
+_FRAMES, _BUILDER = "torch._dynamo.convert_frame", "torch._dynamo.variables.builder"
+
+_portable: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+"""By id, the functions of which every compilation was watched, and baked in no placement."""
+
+
+def drop_placed_code(dynamo: Any) -> None:
+    """Drops all compiled code that is not known to be right on any rank."""
+    placed = [code for code in _compiled() if id(code) not in _portable]
+    if len(placed) == len(_compiled()):
+        dynamo.reset()
+        return
+    for code in placed:
+        dynamo.eval_frame.reset_code(code)
+    if placed:
+        dynamo.compiled_autograd.reset()
+
+
+def _compiled() -> list[CodeType]:
+    frames = sys.modules.get(_FRAMES)
+    refs = frames.input_codes.seen if frames else ()
+    return [code for ref in refs if (code := ref()) is not None]
+
+
+class CompiledCode(Participant):
+    """Watches what is compiled, and gives each attempt the whole of `recompile_limit`.
+
+    `patches` must report a missing function as one that results depend on.
+    """
+
+    def __init__(self, patches: Patches, stack: contextlib.ExitStack) -> None:
+        self._placed = weakref.WeakValueDictionary({id(code): code for code in _compiled()})
+        self._earlier: dict[int, int] = {}
+        """By frame, how often earlier attempts have compiled it."""
+        self._blind = self._graph_is_placed = False
+        stack.callback(_portable.clear)  # Nothing watches what is compiled between two calls.
+        stack.callback((optional := Patches(self._go_blind)).undo)
+        add, graphs = optional.add_on_import, "torch._dynamo.output_graph"
+        add(_BUILDER, "VariableBuilder.__call__", self._meet_guarded)
+        add(_BUILDER, "SourcelessBuilder.create", self._meet_unguarded)
+        add(_FRAMES, "exceeds_recompile_limit", self._count_this_attempt)
+        add(_FRAMES, "_compile", self._compile_frame)
+        patches.add_on_import(graphs, "OutputGraph.call_user_compiler", self._compile_graph)
+        cache = "torch._functorch._aot_autograd.autograd_cache"
+        patches.add_on_import(cache, "autograd_cache_key", self._cache_key)
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._earlier = dict(getattr(sys.modules.get(_FRAMES), "FRAME_COMPILE_COUNTER", {}))
+
+    def _go_blind(self, module: str, error: Exception) -> None:
+        self._blind = True
+        _portable.clear()
+
+    def _note(self, output: Any, placed: Callable[[], bool]) -> None:
+        """Marks the function that is being traced. An error here must not fail its compilation."""
+        try:
+            code = output.root_tx.f_code
+            if id(code) not in self._placed and placed():
+                self._placed[id(code)] = code
+                _portable.pop(id(code), None)
+        except Exception as error:
+            self._go_blind(_BUILDER, error)
+
+    def _compile_frame(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        code = args[0] if args else kwargs["code"]
+        if not self._blind and id(code) not in self._placed:
+            _portable[id(code)] = code
+        return wrapped(*args, **kwargs)
+
+    def _meet_guarded(self, wrapped: Any, builder: Any, args: Any, kwargs: Any) -> Any:
+        self._note(builder.tx.output, lambda: any(map(baked.in_value, [*args, *kwargs.values()])))
+        return wrapped(*args, **kwargs)
+
+    def _meet_unguarded(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        tracer, *values = list(args) + list(kwargs.values())
+        self._note(getattr(tracer, "output", None), lambda: any(map(baked.in_value, values)))
+        return wrapped(*args, **kwargs)
+
+    def _compile_graph(self, wrapped: Any, output: Any, args: Any, kwargs: Any) -> Any:
+        outer, self._graph_is_placed = self._graph_is_placed, baked.in_graph(args[0])
+        self._note(output, lambda: self._graph_is_placed)
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            self._graph_is_placed = outer
+
+    def _cache_key(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        """Torch's key for a graph of DTensors has no rank, so it would load another rank's code."""
+        key, *rest = wrapped(*args, **kwargs)
+        if self._graph_is_placed:
+            key += f"r{os.environ.get('RANK')}of{os.environ.get('WORLD_SIZE')}"
+        return key, *rest
+
+    def _count_this_attempt(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        """Code that is guarded on a group, or on a model, is compiled again in each attempt."""
+        size, frame, *rest = args
+        if not (earlier := self._earlier.get(frame.frame_id)) or earlier > frame.frame_compile_id:
+            return wrapped(*args, **kwargs)
+        count = frame.frame_compile_id - earlier
+        size = dataclasses.replace(size, **{key: min(n, count) for key, n in vars(size).items()})
+        return wrapped(size, dataclasses.replace(frame, frame_compile_id=count), *rest, **kwargs)
