@@ -1,7 +1,6 @@
 """One attempt on one worker: how it is run, and what its end means."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.session import Session
 from inprocess._reporting.reporter import Reporter
 from inprocess._restart.entry import Entry
-from inprocess._watchdog.progress import Progress
+from inprocess._restart.steps import StepTracker
 from inprocess._watchdog.scope import CancelScope
 from inprocess.exception import RestartAbort
 from inprocess.state import State
@@ -35,7 +34,7 @@ class Attempt:
     _detach: Callable[[], None]
     """Takes the attempt from the protocol's observer, and ends its timeout extensions."""
     _collect: Callable[[], None]
-    _idle: Callable[[Progress, float], float | None]
+    _steps: StepTracker
     _result: Any = None
     _exit: SystemExit | None = None
     _report: m.Report | None = None
@@ -79,10 +78,9 @@ class Attempt:
             progress, stop = self.scope.progress, self._session.snapshot.stop
             first_step, step = self._reporter.steps(progress.first_step, progress.step)
             self._report = msgspec.structs.replace(
-                self._evidence.report(self.scope),
+                self._steps.add_to(self._evidence.report(self.scope), progress),
                 first_step=first_step,
                 step=step,
-                idle=self._idle(progress, time.monotonic() - self._evidence.seconds_since_stop()),
                 score=self._score,
                 planned=stop.planned if stop else "",
                 trace=self._evidence.trace() if self._reporter.keeps_journal else "",

@@ -27,6 +27,7 @@ class OutageClock:
     ) -> None:
         self.restart: Restart | None = None
         self._cause, self._ended, self._pid = cause, ended, os.getpid()
+        self.awaits_optimizer = bool(cause and cause.has_optimizer)
         self._learned_at = heard_at - start.elapsed
         self._stopped_at = min(stopped_at or heard_at, self._learned_at)
         self._entered_at = self._built_at = 0.0

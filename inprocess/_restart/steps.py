@@ -3,8 +3,10 @@
 import time
 from typing import Any
 
+from msgspec.structs import replace
 from torch.distributed import distributed_c10d as c10d
 
+from inprocess._membership.protocol import messages as m
 from inprocess._reporting.records import phases
 from inprocess._restart.outage import OutageClock
 from inprocess._torch.patches import Patches
@@ -32,11 +34,14 @@ class StepTracker:
         progress = self._progress
         return bool(progress.updates) or (progress.pings > 1 and not self._optimizers.expected)
 
-    def idle(self, progress: Progress, until: float) -> float | None:
-        """For how long an attempt had shown no progress by then, if the function ever shows any."""
-        if not self._reports or not progress.began:
-            return None
-        return max(0.0, until - max(progress.began, progress.pinged, progress.updated))
+    def add_to(self, report: m.Report, progress: Progress) -> m.Report:
+        """Says for how long the attempt had shown no progress, if the function ever shows any."""
+        last = max(progress.began, progress.pinged, progress.updated)
+        idle = max(0.0, time.monotonic() - report.unwinding - last)
+        known = self._reports and progress.began
+        return replace(
+            report, idle=idle if known else None, has_optimizer=self._optimizers.expected
+        )
 
     def outage(self) -> dict[str, float]:
         """The phases of the last one, as far as they have ended."""
@@ -49,7 +54,7 @@ class StepTracker:
 
     def first_ping(self) -> None:
         self._reports = True
-        if self.clock and not self._optimizers.expected:
+        if self.clock and not self._optimizers.expected and not self.clock.awaits_optimizer:
             self.clock.stepped()
 
     def _updated(self) -> None:

@@ -321,7 +321,7 @@ class _Worker:
             session=self._session,
             reporter=self._reporter,
             detach=detach,
-            idle=self._steps.idle,
+            steps=self._steps,
             collect=self._collector.collect,
         )
 

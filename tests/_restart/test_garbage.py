@@ -20,7 +20,8 @@ def run_alone(jobs, tmp_path):
 
     def train_with_library(train, call):
         sys.path.insert(0, str(tmp_path))
-        return train(call, [importlib.import_module(f"library{n}") for n in range(30)][0])
+        modules = [importlib.import_module(f"library{index}") for index in range(30)]
+        return train(call, modules[0])
 
     def run(train):
         def main(me):

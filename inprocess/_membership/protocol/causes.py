@@ -33,7 +33,7 @@ class FaultAnalysis:
         }
         kind, culprits = self._weigh()
         if kind == "planned":
-            return m.Cause(attempt, kind, (), self._planned(), "", *self._seconds()), set()
+            return m.Cause(attempt, kind, (), self._planned(), "", *self._outage()), set()
         culprits.sort(key=lambda rank: (rank != self.first, rank))
         if not culprits:
             hung = kind == "hang"
@@ -46,7 +46,7 @@ class FaultAnalysis:
             more = f", and {m.named(others[1:])} went too" if others[1:] else ""
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
         named = tuple(sorted(map(m.slot, culprits))[:MOST_CULPRITS])
-        return m.Cause(attempt, kind, named, text, self._places(), *self._seconds()), set(culprits)
+        return m.Cause(attempt, kind, named, text, self._places(), *self._outage()), set(culprits)
 
     def add_to(self, census: m.Census, culprits: Set[int], peers: Mapping[int, m.Peer]) -> m.Census:
         reports = self.reports.values()
@@ -61,13 +61,14 @@ class FaultAnalysis:
             unwinding=max((report.unwinding for report in reports), default=0.0),
         )
 
-    def _seconds(self) -> tuple[float, float]:
-        """For noticing and aborting. The median passes over a rank that seldom reports progress."""
+    def _outage(self) -> tuple[float, float, bool]:
+        """The last fields of a `Cause`. The median passes over a rank that seldom pings."""
         reports = self.reports.values()
         idle = [report.idle for report in reports if report.idle is not None]
         unnoticed = [self.unnoticed, *(report.unnoticed for report in reports)]
         noticing = max(statistics.median_low(idle or [0.0]), *unnoticed)
-        return noticing, max((report.unwinding for report in reports), default=0.0)
+        aborting = max((report.unwinding for report in reports), default=0.0)
+        return noticing, aborting, any(report.has_optimizer for report in reports)
 
     def _places(self) -> str:
         """After a timeout: "7 ranks in all_reduce at train.py:88; rank 3 in read at data.py:41"."""

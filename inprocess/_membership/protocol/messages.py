@@ -144,6 +144,7 @@ class Report(Record, frozen=True):
     unwinding: float = 0.0
     idle: float | None = None
     """From its last ping or optimizer step until it was stopped. `None` if it reports neither."""
+    has_optimizer: bool = False
 
 
 class Cause(Record, frozen=True):
@@ -159,6 +160,8 @@ class Cause(Record, frozen=True):
     """Seconds from the last progress until the attempt was stopped."""
     aborting: float = 0.0
     """And from then until the slowest rank had left it."""
+    has_optimizer: bool = False
+    """So a spare knows that a ping ahead of the optimizer is not the first step."""
 
 
 class Message(Record, frozen=True, tag=True):
