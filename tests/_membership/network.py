@@ -62,6 +62,11 @@ class Network:
             end.open = False
             self.send(end, how)
 
+    def last_answer(self, end):
+        return (
+            end.contact if end.probing or not end.open else self._clock.now - self._random.random()
+        )
+
     def cut(self, pairs, mode):
         self.cuts.update(dict.fromkeys(pairs, mode))
         self._ends = [end for end in self._ends if end.open]

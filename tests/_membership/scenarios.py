@@ -2,18 +2,15 @@
 
 import random
 
-from inprocess._membership.protocol.timing import SKEW
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
-from tests._membership.simulation import TIMING, World
+from tests._membership.simulation import DEFAULTS, TIMING, World
 
 SPLITS = "drop", "reject", "inbound", "outbound", "outbound reject"
 KILLS = "kill", "kill while sending"
 
 # The worst cases of docs/faults.md, from the fault to the next attempt.
-SILENT_HOST = TIMING.silence + SKEW + TIMING.fence
-SILENT_COORDINATOR = SILENT_HOST + TIMING.notice
-CUT_BY_FIREWALL = 1 + 2 * TIMING.notice + TIMING.fence
-ROUND_TRIPS = 2.0
+SILENT_HOST = {TIMING: 15, DEFAULTS: 51}
+ROUND_TRIPS = 0.5
 
 
 def _world(seed, trace, hosts=(2, 5), discards=False, **rules):
@@ -109,6 +106,24 @@ def kills(seed, trace=False):
     assert world.finish() == [p.rank for p in world.processes if p.outcome != "killed"]
 
 
+def host_is_killed(seed, trace=False):
+    """The coordinator's processes die at any step of a restart, and nobody waits for a lease."""
+    dice = random.Random(f"layout {seed}")
+    layout = [0] * dice.randint(2, 4) + [1 + rank // 2 for rank in range(dice.randint(1, 5))]
+    world = World(seed, layout, trace=trace, timing=dice.choice([TIMING, DEFAULTS]))
+    world.work = lambda: 20
+    world.settle()
+    world.run_for(1)
+    world.strike(dice.choice(world.processes), "raise")
+    victims = _ranks_on(world, [0])
+    for rank in dice.sample(victims, len(victims)):
+        world.run(steps=dice.choice([0, dice.randrange(2 * world.size)]))
+        world.strike(world.processes[rank], "kill")
+    world.run_for(2)
+    assert all(p.node.member.start and not p.node.member.stop for p in world.live), "too slow"
+    assert world.finish() == list(range(len(victims), world.size))
+
+
 def minority_fails(seed, trace=False):
     """Whatever befalls a minority of the hosts, the connected majority completes the job."""
     world = _world(seed, trace, hosts=(3, 5))
@@ -133,7 +148,7 @@ def minority_fails(seed, trace=False):
 
 def hosts_one_by_one(seed, trace=False):
     """Each loss leaves a quorum, so the job goes on, and within the published time."""
-    world = _world(seed, trace, hosts=(3, 6))
+    world = _world(seed, trace, hosts=(3, 6), timing=[TIMING, DEFAULTS][seed % 2])
     dice = world.random
     world.work = lambda: 300
     world.settle()
@@ -141,17 +156,59 @@ def hosts_one_by_one(seed, trace=False):
         world.run_for(dice.uniform(0.2, 2))
         lost, live = _ranks_on(world, [host]), [process.rank for process in world.live]
         lead = len(live) - 2 * len(lost)
-        if lead < 0 or (lead == 0 and min(live) in lost):
+        mode, world.last_fault = dice.choice([*SPLITS[:4], "kill"]), world.clock.now
+        if mode == "kill" and lost != live:
+            for rank in lost:
+                world.strike(world.processes[rank], "kill")
+            world.run_for(2 * ROUND_TRIPS)
+        elif lead > 0 or (lead == 0 and min(live) not in lost):
+            world.split([host], mode)
+            world.run_for(SILENT_HOST[world.timing] + 3 * (mode == "reject") + ROUND_TRIPS)
+        else:
             continue
-        leader = world.live[0].node.member.leader.rank
-        mode, world.last_fault = dice.choice(SPLITS[:4]), world.clock.now
-        bound = SILENT_COORDINATOR if leader in lost else SILENT_HOST
-        world.split([host], mode)
-        world.run_for((CUT_BY_FIREWALL if mode == "reject" else bound) + ROUND_TRIPS)
         assert [process.rank for process in world.live] == [r for r in live if r not in lost]
         assert all(p.node.member.start and not p.node.member.stop for p in world.live), "too slow"
     survivors = [process.rank for process in world.live]
     assert world.finish() == survivors
+
+
+def coordinators_host(seed, trace=False):
+    """It is cut off, perhaps piecemeal, and more goes wrong while its ranks are slow to unwind."""
+    dice = random.Random(f"layout {seed}")
+    layout = [0] * dice.randint(1, 3) + [host // 2 for host in range(2, dice.randint(5, 10))]
+    spares = [MaxActiveWorldSize(dice.randint(1, len(layout)))] if dice.random() < 0.5 else []
+    timing = dice.choice([TIMING, DEFAULTS])
+    world = World(seed, layout, spares, trace, timing, grow=dice.random() < 0.5)
+    world.work = lambda: 200
+    world.unwinding = lambda process: 100 if process.host == 0 else 0
+    world.settle()
+    world.run_for(dice.choice([0, 0.05, 2]))
+    others = dice.sample(world.hosts[1:], len(world.hosts) - 1)
+    late = dice.choice([0, 0, 1, 2])
+
+    def split(hosts):
+        seconds = dice.choice([None, None, dice.uniform(0, timing.lease)])
+        world.split([0], dice.choice(["drop", *SPLITS]), hosts, seconds)
+
+    def replace():
+        if dead := [process for process in world.processes if process.outcome]:
+            world.replace(dice.choice(dead), dice.choice(world.hosts))
+
+    def later(action, *args):
+        noticed = timing.silence + dice.uniform(-1.5, 1.5)
+        delay = dice.choice([noticed, dice.uniform(0, timing.lease)])
+        world.clock.at(world.clock.now + delay, action, *args)
+
+    split(others[late:])
+    if late:
+        later(split, others[:late])
+    for _ in range(dice.randint(0, 3)):
+        victim = dice.choice([world.processes[0], dice.choice(world.processes)])
+        later(world.strike, victim, dice.choice([*KILLS, "raise", "pause"]))
+    if dice.random() < 0.3:
+        later(replace)
+    world.last_fault = world.clock.now + timing.lease
+    world.finish()
 
 
 def short_outages(seed, trace=False):

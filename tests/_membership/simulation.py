@@ -19,6 +19,7 @@ from inprocess.state import State
 from tests._membership.network import Clock, Network
 
 TIMING = Timing(heartbeat=3, barrier=40, completion=40, grace=1)
+DEFAULTS = Timing(heartbeat=30, barrier=120, completion=120, grace=5)
 
 
 class Process:
@@ -42,7 +43,7 @@ class Process:
         world, slot, size = self.world, m.slot(self.rank), self.world.size
         terms = {"WORLD_SIZE": str(size)}
         local = Local(self.peer, terms, lambda p: bool(world.by_rank[p.rank].outcome), self._idle)
-        self.node = Node(local, contacts, TIMING, world.rules, self, world.clock.now)
+        self.node = Node(local, contacts, world.timing, world.rules, self, world.clock.now)
         state = State(rank=slot, world_size=size, initial_rank=slot, initial_world_size=size)
         self.keys = world.rules.chain.keys(state)
         self.do(self._arrive, m.Report())
@@ -123,9 +124,8 @@ class Process:
             self.node.opened(end.number, now)
         elif isinstance(what, str):
             self.world.note(self, "loses", end.other.process.rank, what)
+            self._renew()
             del self.ends[end.number]
-            if end.number == self.node.member.link:
-                self.node.member.renew(end.contact)
             self.node.lost(end.number, what, now)
         else:
             self.node.received(end.number, what, now)
@@ -169,9 +169,13 @@ class Process:
     def _tick(self, due):
         if due == self.timer:
             self.timer = math.inf
-            if (end := self.ends.get(self.node.member.link)) is not None:
-                self.node.member.renew(end.last_heard if end.probing else self.world.clock.now - 1)
+            self._renew()
             self.node.tick(self.world.clock.now)
+
+    def _renew(self):
+        for link in self.node.member.timed_links:
+            if end := self.ends.get(link):
+                self.node.member.renew(link, self.world.network.last_answer(end))
 
     def _take_seat(self, member):
         world, plan = self.world, member.plan
@@ -203,10 +207,11 @@ class Process:
 
 
 class World:
-    def __init__(self, seed, hosts, policies=(), trace=False, **rules):
+    def __init__(self, seed, hosts, policies=(), trace=False, timing=TIMING, **rules):
+        self.timing = timing
         self.random, self.clock, self.trace = random.Random(seed), Clock(), trace
         latency = self.random.choice([0.0002, 0.002, 0.02])
-        self.network = Network(self.clock, self.random, TIMING, latency)
+        self.network = Network(self.clock, self.random, timing, latency)
         self.processes = [Process(self, rank, host) for rank, host in enumerate(hosts)]
         self.by_rank, self.size = dict(enumerate(self.processes)), len(hosts)
         self.hosts, self.rules = sorted(set(hosts)), Rules(Chain(tuple(policies)), **rules)
@@ -301,7 +306,7 @@ class World:
         if self.random.random() < 0.7:
             self.run(steps=self.random.randrange(6 * len(self.processes)))
         else:
-            self.run_for(self.random.uniform(0, 2 * TIMING.silence))
+            self.run_for(self.random.uniform(0, 2 * self.timing.silence))
         self.last_fault = self.clock.now
 
     def strike(self, process, kind):

@@ -1,23 +1,29 @@
 """The protocol under seeded faults, and the races that have names."""
 
+import math
+
 import pytest
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.coordinator import Coordinator
 from inprocess._membership.protocol.health import Entry, Health
+from inprocess._membership.protocol.lost_host import LostHost
+from inprocess._membership.protocol.monitors import Monitored
 from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum
 from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
-from tests._membership.simulation import TIMING, Process, World
+from tests._membership.simulation import DEFAULTS, TIMING, Process, World
 
 SEEDS = {
     "chaos": 1500,
     "rejoins": 150,
     "each_is_replaced": 200,
     "kills": 1000,
+    "host_is_killed": 200,
     "minority_fails": 700,
     "hosts_one_by_one": 150,
+    "coordinators_host": 300,
     "short_outages": 150,
 }
 
@@ -55,6 +61,28 @@ def test_finds_a_missing_quorum_check(monkeypatch):
 def test_finds_a_majority_that_does_not_wait_for_leases(monkeypatch):
     monkeypatch.setattr(Timing, "fence", property(lambda self: 0.0))
     assert "two rosters train" in first_failure("chaos", 1500)
+
+
+def test_finds_mates_that_keep_their_lease_while_their_host_is_cut_off(monkeypatch):
+    monkeypatch.setattr(Monitored, "contact", lambda self, line: math.inf)
+    assert "two rosters train" in first_failure("coordinators_host", 300)
+
+
+def test_finds_a_majority_that_skips_the_wait_for_ranks_of_another_host(monkeypatch):
+    def split():
+        world = running([0, 1, 2, 3, 4])
+        world.unwinding = lambda process: 100 if process.host == 1 else 0
+        world.split([0, 1])
+        return world.finish()
+
+    def hasty(self, join, now, voted=LostHost.voted):
+        voted(self, join, now)
+        self._absent.clear()
+
+    assert split() == [2, 3, 4]
+    monkeypatch.setattr(LostHost, "voted", hasty)
+    with pytest.raises(AssertionError, match="two rosters train"):
+        split()
 
 
 def test_finds_replacements_that_vote_before_the_successors_know_of_them(monkeypatch):
@@ -150,8 +178,8 @@ def test_coordinator_dies_after_some_ranks_heard_of_completion(kind, skip, hosts
     assert list(world.rosters) == [0]
 
 
-def running(hosts, policies=(), **rules):
-    world = World(0, hosts, policies, **rules)
+def running(hosts, policies=(), **options):
+    world = World(0, hosts, policies, **options)
     world.work = lambda: 200
     world.settle()
     world.run_for(1)
@@ -171,6 +199,29 @@ def test_two_hosts_survive_the_silence_of_the_second_only(silent):
     world = running([0, 0, 1, 1])
     world.split([silent])
     assert world.finish() == [0, 1]
+
+
+@pytest.mark.parametrize("timing", [TIMING, DEFAULTS])
+@pytest.mark.parametrize(("others", "since"), [([], 0), ([2, 2], 1), ([], 80)])
+def test_mate_of_a_dead_coordinator_has_its_whole_lease_to_find_the_next(timing, others, since):
+    """The rest are busy until just before it ends. It is no matter that a spare's host was lost."""
+    world = running([0, 0, 0, 0, 1, *others], [MaxActiveWorldSize(4)], timing=timing)
+    if since:
+        world.split([1])
+        world.run_for(max(since, timing.silence - 2))
+    for process in world.processes[2:]:
+        process.pause(timing.lease - 2)
+    world.processes[0].exit("killed")
+    assert world.finish()[:3] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("timing", [TIMING, DEFAULTS])
+def test_mate_on_a_host_that_is_cut_off_still_has_time_to_search(timing):
+    world = running([0, 0, 1, 1, 2, 2], timing=timing)
+    mate = world.processes[1].node.member
+    world.split([0])
+    world.run(until=lambda: mate.search)
+    assert mate.search.deadline - world.clock.now >= timing.search
 
 
 def test_minority_stops_even_if_it_holds_every_active_rank():

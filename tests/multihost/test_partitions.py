@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, usual, wrapped
 from tests.multihost.hosts import Hosts, unavailable
@@ -81,12 +82,27 @@ def test_ranks_reach_each_other_and_listen_on_one_address(start, hosts, ipv6):
     assert all(set(event["at"]) == {hosts.address(event["who"])} for event in job.events("listens"))
 
 
-def test_rank_0s_host_is_black_holed(start, hosts):
+def test_rank_0s_host_is_black_holed(start, hosts, monkeypatch):
+    monkeypatch.setattr(Timing, "fence", 3600.0)  # A wait for its resignation would never end.
     job = start([0, 0, 1, 1, 2, 2])
     hosts.split([0])
     assert goes_on_with(job, [2, 3, 4, 5])
     assert job.last["cause"] == ["loss", [0, 1]]
     assert "fell silent" in job.last["description"]
+
+
+@pytest.mark.parametrize("layout", [[0, 0, 0, 1], [0, 0, 1, 1, 2, 2]])
+def test_rank_0s_host_is_killed_and_nobody_waits_for_a_lease(start, layout):
+    job = start(layout, heartbeat_timeout=3600)
+    survivors = [rank for rank, host in enumerate(layout) if host]
+    victims = job.pids.keys() - set(survivors)
+    for signum in (signal.SIGSTOP, signal.SIGKILL):  # None of them may see another die.
+        for rank in victims:
+            job.signal(rank, signum)
+    job.await_event("up", len(survivors), iteration=1)
+    job.log("over")
+    assert job.wait().completed(survivors)
+    assert job.last["cause"] == ["loss", sorted(victims)]
 
 
 def test_three_against_one_then_two_against_one(start, hosts):

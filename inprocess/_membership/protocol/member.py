@@ -6,6 +6,7 @@ from collections.abc import Callable
 import attrs
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.monitors import Monitored, Monitors
 from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.search import Search
 from inprocess._membership.protocol.timing import PAUSE, SKEW, Timing
@@ -38,6 +39,19 @@ class Local:
     outage: Callable[[], dict[str, float]] = dict
 
 
+@attrs.define
+class _Silence:
+    """Becomes an `m.Silence` with each vote."""
+
+    leader: int
+    contact: float
+    monitored: tuple[int, ...]
+    votes: set[int] = attrs.Factory(set)
+
+    def at(self, now: float) -> m.Silence:
+        return m.Silence(self.leader, now - self.contact, self.monitored, tuple(sorted(self.votes)))
+
+
 class Member:
     """Follows a coordinator, and searches for the next one when that is lost."""
 
@@ -61,6 +75,8 @@ class Member:
         self.search: Search | None = None
         self._local, self._timing, self._post = local, timing, post
         self.link: int | None = None
+        self.monitors, self.monitored = Monitors(local.me, post), Monitored()
+        self._silence: _Silence | None = None
         self._started = -1
         self._finished = self._may_leave = False
         self._doubts: dict[int, float] = {}
@@ -74,6 +90,11 @@ class Member:
         """No attempt of this call has been planned, so nobody can be training."""
         return self.plan is None and not self._latecomer
 
+    @property
+    def timed_links(self) -> list[int]:
+        """The links on which a lease depends. The caller tells `renew` when each was answered."""
+        return [*filter(None, [self.link]), *self.monitors.links, *self.monitored.links]
+
     def say(self, message: m.Message) -> None:
         if isinstance(message, m.Arrive | m.Extend | m.Checked | m.Preempt | m.Leave | m.Quit):
             self._repeated[type(message)] = message
@@ -85,7 +106,9 @@ class Member:
     def received(self, link: int, message: m.Down, now: float, awake: float) -> None:
         if self.verdict:
             return
-        if isinstance(message, m.Offer):
+        if link in self.monitors.links:
+            self.monitors.received(link, message)
+        elif isinstance(message, m.Offer):
             if self.search and link in self.search.links:
                 self.search.offers[link] = message
                 self._vote(now)
@@ -94,14 +117,20 @@ class Member:
         elif isinstance(message, m.Verdict):
             self._conclude(message, min(now, awake + PAUSE))
         else:
-            self.renew(awake if isinstance(message, m.Welcome) else -math.inf)
+            self.renew(link, awake if isinstance(message, m.Welcome) else -math.inf)
             self._obey(message, now)
 
     def lost(self, link: int, how: m.Break, now: float, awake: float) -> None:
         """`awake` is when this process last read its links; a lease runs out during a pause too."""
         if self.verdict:
             return
-        if self.search and link in self.search.links:
+        if link in self.monitors.links:
+            self.monitors.lost(link, how)
+            if self._roll_call < math.inf:
+                self._roll_call = now
+        elif link in self.monitored.links:
+            self.monitored.lost(link, how)
+        elif self.search and link in self.search.links:
             if how == "closed" and link in self.search.offers:
                 self._mark_dead(self.search.links[link])
             elif link == self.link:
@@ -112,9 +141,14 @@ class Member:
         elif link == self.link and self.leader:
             self._lose_leader(self.leader, how, now, awake)
 
-    def renew(self, contact: float) -> None:
-        """The coordinator's kernel answered at this time. The lease counts from the last answer."""
-        self._contact = max(self._contact, contact)
+    def renew(self, link: int, contact: float) -> None:
+        """The other end's kernel answered at this time. A lease counts from the last answer."""
+        if link == self.link:
+            self._contact = max(self._contact, contact)
+        elif link in self.monitors.links:
+            self.monitors.contact = max(self.monitors.contact, contact)
+        elif link in self.monitored.links:
+            self.monitored.renew(link, contact)
 
     def fail(self, text: str, now: float) -> None:
         if not self.verdict:
@@ -144,14 +178,19 @@ class Member:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
+                self._silence = None
                 for kind in (m.Checked, m.Preempt) if self.applying else ():
                     if kind in self._repeated:  # Admission had no use for it.
                         self.say(self._repeated[kind])
                 self.applying = False
-            case m.Update(line, mates, view):
+            case m.Update(line, mates, view, one_machine):
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
+                self.monitors.dial(self.leader or self._local.me, view)
+                if one_machine:
+                    self.monitored.forget()
             case m.Plan():
                 self.plan, self._roll_call = message, math.inf
+                self.monitors.prune()
                 if message.rank != 0:  # Rank 0 answers once its store listens.
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
@@ -204,20 +243,29 @@ class Member:
         self.search = None
 
     def _lose_leader(self, leader: m.Peer, how: m.Break, now: float, awake: float) -> None:
+        contact = awake if leader.rank == self._local.me.rank else self._contact
         if how == "closed":
             self._mark_dead(leader)
         else:
             self._doubt(leader, how, now)
+            monitored = self.monitors.abandon(leader.machine)
+            self._silence = _Silence(leader.rank, max(contact, self.monitors.contact), monitored)
         self.link = self.leader = self._departure = None
         self.stop, self.extension = m.Stop(loss=True), m.Extension()
-        deadline = (
-            awake if leader.rank == self._local.me.rank else self._contact
-        ) + self._timing.lease
+        deadline = self._end_of_lease(leader, contact, now)
         if not self.rendezvous:
             self.fence_at = deadline + self._timing.grace
         else:
             deadline = now + (self._timing.barrier if self.contacts.mates else self._timing.search)
         self._look(now, deadline)
+
+    def _end_of_lease(self, leader: m.Peer, contact: float, now: float) -> float:
+        """A coordinator on this machine answers even when the machine is cut off."""
+        timing = self._timing
+        if leader.machine != self._local.me.machine:
+            return contact + timing.lease
+        outside = min(contact, self.monitored.contact(self.contacts.line))
+        return max(outside + timing.lease, min(now, contact + SKEW) + timing.search)
 
     def _look(self, now: float, deadline: float) -> None:
         line = [peer for peer in self.contacts.line if peer.rank not in self.contacts.gone]
@@ -237,9 +285,10 @@ class Member:
         planned = self.plan.attempt if self.plan else -1
         doubts = {rank: until - now for rank, until in self._doubts.items() if until > now}
         me, terms, gone = self._local.me, self._local.terms, dict(self.contacts.gone)
-        self.say(
-            m.Join(me, terms, self._started, planned, self._finished, doubts, gone, self.applying)
-        )
+        known = self._started, planned, self._finished, doubts, gone, self.applying
+        self.say(m.Join(me, terms, *known, self._silence.at(now) if self._silence else None))
+        if self._silence:
+            self._silence.votes.add(self.search.links[best].rank)
         # The arrival goes last, since the last of those settles the roster.
         for message in sorted(self._repeated.values(), key=lambda said: isinstance(said, m.Arrive)):
             self.say(message)
@@ -255,10 +304,11 @@ class Member:
             self.search.strike(peer.rank)
 
     def _call_roll(self, now: float) -> None:
-        """A new coordinator saw no link close, so each machine tells it of its own dead."""
+        """A new coordinator saw no link close, so mates and monitors tell it who is dead."""
         gone = self.contacts.gone
         mates = [peer for peer in self.contacts.mates if peer.rank not in gone]
-        if dead := [peer for peer in mates if self._local.is_dead(peer)]:
+        dead = [peer for peer in self.monitors.dead if peer.rank not in gone]
+        if dead := dead + [peer for peer in mates if self._local.is_dead(peer)]:
             for peer in dead:
                 self._mark_dead(peer)
             self.say(m.Gone({peer.rank: gone[peer.rank] for peer in dead}))

@@ -164,6 +164,18 @@ class Cause(Record, frozen=True):
     """So a spare knows that a ping ahead of the optimizer is not the first step."""
 
 
+class Silence(Record, frozen=True):
+    """How a rank lost its last coordinator, if that is not known to be dead."""
+
+    leader: int
+    seconds: float
+    """Since the last answer from any process of that coordinator's machine."""
+    monitored: tuple[int, ...]
+    """The processes there whose lease counts from such an answer."""
+    votes: tuple[int, ...]
+    """Whom the rank has voted for since."""
+
+
 class Message(Record, frozen=True, tag=True):
     """One line on a link."""
 
@@ -181,6 +193,13 @@ class Join(Message, frozen=True):
     gone: dict[int, Loss]
     applies: bool = False
     """It is a replacement that no coordinator has welcomed yet."""
+    silence: Silence | None = None
+
+
+class Hello(Message, frozen=True):
+    """Opens a successor's idle link to a process of the coordinator's machine, and answers that."""
+
+    rank: int
 
 
 class Arrive(Message, frozen=True):
@@ -363,6 +382,8 @@ class Update(Message, frozen=True):
     line: tuple[Peer, ...]
     mates: tuple[Peer, ...]
     view: View | None
+    one_machine: bool = False
+    """No voter is on any other."""
 
 
 class Plan(Message, frozen=True):
@@ -458,9 +479,11 @@ Verdict = Release | End | Out
 _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
-Up = Join | _OfAttempt | Failing | Checked | Roll | Gone | Leave | Quit | AdminRequest
+Up = Hello | Join | _OfAttempt | Failing | Checked | Roll | Gone | Leave | Quit | AdminRequest
 _OnAttempt = Plan | Start | Standby | Failing | Stop | Extension | Poll | Target | Finish
-Down = Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
+Down = (
+    Hello | Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
+)
 
 
 class Post(Protocol):

@@ -110,6 +110,10 @@ class Node:
     def _receive(self, link: int, message: m.Message, now: float) -> None:
         if link not in self._callers:
             self.member.received(link, cast(m.Down, message), now, self.awake)
+        elif isinstance(message, m.Hello):  # No coordinator may drop this link as its own.
+            self._lose(link, "reset", now)
+            self.member.monitored.add(link, message.rank, self.awake)
+            self.send(link, m.Hello(self._local.me.rank))
         elif self.coordinator:
             self.coordinator.received(link, cast(m.Up, message), now)
 

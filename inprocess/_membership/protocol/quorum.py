@@ -81,6 +81,7 @@ class ContactSender:
         self._quorum, self._me = quorum, me
         self.line: tuple[m.Peer, ...] = ()
         self._informed: set[int] = set()
+        self._one_machine = False
 
     def send_contacts(self, view: m.View, leaving: Iterable[int]) -> None:
         staying = self._quorum.voters.difference(leaving)
@@ -91,15 +92,17 @@ class ContactSender:
         hosts = [[peer for peer in peers if peer.rank in staying] for peers in machines.values()]
         line = _spread([peers for peers in hosts if peers])
         line += () if self._me in line else (self._me,)
-        if line != self.line or view.fresh:  # A newcomer has mates, too.
-            self.line, self._informed = line, set()
+        one_machine = len(machines) == 1
+        # A newcomer has mates, too.
+        if (line, one_machine) != (self.line, self._one_machine) or view.fresh:
+            self.line, self._one_machine, self._informed = line, one_machine, set()
         successors = {peer.rank for peer in line}
         for peers in machines.values():
             for peer in peers:
                 link, successor = self._quorum.links.get(peer.rank), peer.rank in successors
                 if link is not None and (successor or link not in self._informed):
                     self._informed.add(link)
-                    update = m.Update(line, tuple(peers), view if successor else None)
+                    update = m.Update(line, tuple(peers), view if successor else None, one_machine)
                     self._quorum.send(peer.rank, update)
 
 

@@ -39,6 +39,8 @@ class _Link:
     dialled: bool
     lifeline: Wire | None = None
     mail: Wire | None = None
+    early: list[bytes] = attrs.Factory(list)
+    """The one message that a dialler may send before both connections are accepted."""
 
 
 class Links:
@@ -82,7 +84,7 @@ class Links:
         if link in self._links:
             self._forget(self._links[link])
 
-    def quiet_for(self, link: int | None, even_if_ended: bool = False) -> float:
+    def quiet_for(self, link: int, even_if_ended: bool = False) -> float:
         lifeline = self._links[link].lifeline if link in self._links else None
         return lifeline.quiet_for(even_if_ended) if lifeline else math.inf
 
@@ -145,7 +147,7 @@ class Links:
         lines = wire.read()
         if not lines and not wire.ended:
             return
-        words = lines[0].rsplit(b" ", 2) if len(lines) == 1 and not wire.ended else []
+        words = lines[0].rsplit(b" ", 2) if len(lines) <= 2 and not wire.ended else []
         if len(words) != 3 or words[0] != self._greeting:
             self._close(wire)
             return
@@ -155,7 +157,7 @@ class Links:
             link.lifeline = wire
             wire.keep_alive(self._timing.silence)
         elif words[2] == b"mail" and not link.mail:
-            link.mail, wire.limit = wire, _LONGEST_UP
+            link.mail, link.early, wire.limit = wire, lines[1:], _LONGEST_UP
         else:
             self._close(wire)
             return
@@ -165,10 +167,13 @@ class Links:
             del self._halves[words[1]], self._expiry[link]
             self._links[link.number] = link
             yield link.number, None
+            if link.early and link.mail:
+                yield from self._read_mail(link, link.mail, now)
 
     def _read(self, link: _Link, wire: Wire, now: float) -> Iterator[Event]:
-        if link.number not in self._links:  # Half a link has nothing to say.
-            if wire.read() or wire.ended:
+        if link.number not in self._links:
+            link.early += wire.read()
+            if wire.ended or len(link.early) > 1:
                 self._forget(link)
         elif wire is link.mail:
             yield from self._read_mail(link, wire, now)
@@ -178,7 +183,8 @@ class Links:
             yield from self._end(link, wire.ended or "reset")
 
     def _read_mail(self, link: _Link, mail: Wire, now: float) -> Iterator[Event]:
-        for line in mail.read():
+        lines, link.early = link.early + mail.read(), []
+        for line in lines:
             try:
                 message = (_decode_down if link.dialled else _decode_up)(line)
             except (msgspec.DecodeError, RecursionError, UnicodeError):

@@ -155,9 +155,11 @@ class Session:
         ready = links.wait(0 if self.behind else max(0.0, self._wakes_at - began))
         if self._closing:
             return
-        if self.behind:  # The kernel kept the lease up meanwhile, and knows until when.
+        if self.behind:
             self._observer.resumed()
-            member.renew(time.monotonic() - links.quiet_for(member.link, True))
+        # Before the events, which close broken links. The kernel answers during a pause, too.
+        for link in member.timed_links:
+            member.renew(link, time.monotonic() - links.quiet_for(link, even_if_ended=True))
         for link, what in links.events(ready, time.monotonic()):
             if what is None:
                 node.opened(link, time.monotonic())
@@ -168,7 +170,6 @@ class Session:
         said = [self._inbox.get() for _ in range(self._inbox.qsize())]
         for message, _ in said:
             node.say(message, time.monotonic())
-        member.renew(time.monotonic() - links.quiet_for(member.link))
         # After a pause, `ready` is old: no deadline counts until the links are read afresh.
         if (now := time.monotonic()) - began < PAUSE and node.due() <= now:
             node.tick(now)
