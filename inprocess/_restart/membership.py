@@ -5,6 +5,7 @@ import functools
 import importlib
 import logging
 import os
+import time
 from collections.abc import Callable
 
 import attrs
@@ -63,7 +64,9 @@ class Membership:
             if self._session.snapshot.applying and (error := self._sickness()):
                 raise error
             self._keys = self._policy_keys(state, self._keys)
-            if agreed := self._arrive(m.Arrive(last.report() if last else m.Report(), self._keys)):
+            if agreed := self._arrive(
+                m.Arrive(last.report() if last else m.Report(), self._keys, time.monotonic())
+            ):
                 return agreed
         self._obey_verdict(last)
         return None

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 
 from inprocess._membership.protocol import messages as m
@@ -24,9 +23,6 @@ class Observer:
         address: Callable[[tuple[m.Peer, ...]], JobAddress],
     ) -> None:
         self.attempt: CancelScope | None = None
-        self.stopped_at: float | None = None
-        """When this worker first heard of the end of the attempt that last ended."""
-        self._stopped = False
         self._me, self._watchdog, self._publisher, self._address = me, watchdog, publisher, address
         self._fencing, self._said_out = True, False
         self._extension = m.Extension()
@@ -38,9 +34,6 @@ class Observer:
         if snapshot.extension != self._extension:
             self._extension = snapshot.extension
             self._watchdog.offer_extension(bool(snapshot.extension.strength))
-        if snapshot.stop and not self._stopped:
-            self.stopped_at = time.monotonic()
-        self._stopped = bool(snapshot.stop)
         if snapshot.stop and (attempt := self.attempt):
             attempt.stop()
         out = snapshot.verdict

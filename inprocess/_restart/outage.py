@@ -13,15 +13,13 @@ from inprocess.state import Outage, Restart
 class OutageClock:
     """The clock of one attempt. `ended` is called once, with its first step, also in the first.
 
-    `stopped_at` is when this worker heard of the last attempt's end, and `heard_at` when of this
-    one's start. The coordinator's own figure misses the time that it took to elect it.
+    `heard_at` is when this worker heard of `start`.
     """
 
     def __init__(
         self,
         cause: m.Cause | None,
         start: m.Start,
-        stopped_at: float | None,
         heard_at: float,
         ended: Callable[[Restart | None], None],
     ) -> None:
@@ -29,7 +27,7 @@ class OutageClock:
         self._cause, self._ended, self._pid = cause, ended, os.getpid()
         self.awaits_optimizer = bool(cause and cause.has_optimizer)
         self._learned_at = heard_at - start.elapsed
-        self._stopped_at = min(stopped_at or heard_at, self._learned_at)
+        self._stopped_at = heard_at - start.stopped
         self._entered_at = self._built_at = 0.0
 
     def connected(self) -> Restart | None:

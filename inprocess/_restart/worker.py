@@ -288,7 +288,7 @@ class _Worker:
             interrupter=self._interrupter,
             backend_waits=self._groups.is_waiting,
         )
-        clock = OutageClock(plan.cause, start, self._observer.stopped_at, heard_at, self._recovered)
+        clock = OutageClock(plan.cause, start, heard_at, self._recovered)
         self._steps.follow(scope.progress, clock)
         entry = Entry(
             state=state,

@@ -1,5 +1,6 @@
 """Decides from every rank's report why an attempt ended."""
 
+import math
 import statistics
 from collections.abc import Mapping, Set
 from typing import Literal
@@ -25,6 +26,10 @@ class FaultAnalysis:
         """Some rank has said that it is sure to raise."""
         self.unnoticed = 0.0
         """For how long a lost rank had been silent."""
+        self.left_at: dict[int, float] = {}
+        """When each rank had left the attempt, by the coordinator's clock."""
+        self.stopped_at = math.inf
+        """When the first had stopped it. `conclude` finds that."""
 
     def conclude(self, attempt: int, peers: Mapping[int, m.Peer]) -> tuple[m.Cause, set[int]]:
         """Returns the cause and all its culprits."""
@@ -64,10 +69,14 @@ class FaultAnalysis:
     def _outage(self) -> tuple[float, float, bool]:
         """The last fields of a `Cause`. The median passes over a rank that seldom pings."""
         reports = self.reports.values()
-        idle = [report.idle for report in reports if report.idle is not None]
-        unnoticed = [self.unnoticed, *(report.unnoticed for report in reports)]
-        noticing = max(statistics.median_low(idle or [0.0]), *unnoticed)
-        aborting = max((report.unwinding for report in reports), default=0.0)
+        left = [
+            (self.left_at[r], report) for r, report in self.reports.items() if r in self.left_at
+        ]
+        self.stopped_at = min((at - report.unwinding for at, report in left), default=math.inf)
+        progressed = [at - r.unwinding - r.idle for at, r in left if r.idle is not None]
+        idle = self.stopped_at - statistics.median_high(progressed) if progressed else 0.0
+        noticing = max(idle, self.unnoticed, *(report.unnoticed for report in reports))
+        aborting = max((at - self.stopped_at for at, _ in left), default=0.0)
         return noticing, aborting, any(report.has_optimizer for report in reports)
 
     def _places(self) -> str:

@@ -136,6 +136,7 @@ class Coordinator:
             case m.Arrive(report, keys) if self._phase is not Phase.FINISH:
                 self._stop(now, by=rank)
                 self._analysis.reports[rank], self._table.keys[rank] = report, keys
+                self._analysis.left_at[rank] = now - message.waited
                 self._arrived.add(rank)
                 self._barrier.awaited.discard(rank)
             case m.Ready(serial, port) if self._phase is Phase.PLAN and serial == self._serial:
@@ -364,6 +365,7 @@ class Coordinator:
 
     def _start(self, now: float) -> None:
         self._started, self._planned = self._attempt, -1
+        stopped_at = min(self._stopped_at, self._analysis.stopped_at)
         self._analysis = FaultAnalysis()
         self._progress.accept()
         self._stale |= self._ledger.started()
@@ -371,7 +373,9 @@ class Coordinator:
         self._ran, self._arrived = set(self._table.active), set()
         self._enter(Phase.RUN, now)
         address = self._table.peers[self._table.order[0]].address
-        self._quorum.broadcast(m.Start(address, self._port, now - self._stopped_at))
+        self._quorum.broadcast(
+            m.Start(address, self._port, now - self._stopped_at, now - stopped_at)
+        )
 
     def _finish(self, now: float) -> None:
         self._enter(Phase.FINISH, now)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import attrs
+from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.monitors import Monitored, Monitors
@@ -291,6 +292,8 @@ class Member:
             self._silence.votes.add(self.search.links[best].rank)
         # The arrival goes last, since the last of those settles the roster.
         for message in sorted(self._repeated.values(), key=lambda said: isinstance(said, m.Arrive)):
+            if isinstance(message, m.Arrive) and message.at:
+                message = replace(message, waited=now - message.at)
             self.say(message)
 
     def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:

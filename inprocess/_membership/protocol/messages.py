@@ -207,6 +207,10 @@ class Arrive(Message, frozen=True):
 
     report: Report
     keys: Keys
+    at: float = 0.0
+    """When, by the sender's clock."""
+    waited: float = 0.0
+    """For how long since then the sender has looked for a coordinator."""
 
 
 class Ready(Message, frozen=True):
@@ -411,6 +415,8 @@ class Start(Message, frozen=True):
     port: int
     elapsed: float = 0.0
     """Since the coordinator learned that the last attempt was over."""
+    stopped: float = 0.0
+    """Since any rank stopped it. That may have been before this coordinator was elected."""
 
 
 class Standby(Message, frozen=True):
