@@ -15,12 +15,14 @@ from inprocess._membership.transport.session import Session
 from inprocess._os.threads import call_within
 from inprocess._restart.observer import Observer
 from inprocess._restart.setup import Setup
+from inprocess._torch import host_names
 from inprocess.rank_assignment._chain import Chain, Keys
 from inprocess.rank_assignment._roster import Roster
 from inprocess.store import TCPStore
 
 
 def meet(setup: Setup, stack: contextlib.ExitStack) -> Rendezvous:
+    host_names.stop_look_ups()
     factory, kwargs = setup.store_factory or TCPStore, dict(setup.store_kwargs)
     if factory is TCPStore:
         kwargs.setdefault("timeout", timedelta(seconds=setup.config.barrier_timeout or YEAR))
