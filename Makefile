@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= restart overhead scale goodput memory sections
 ON_STAND_IN := $(BIN)/python -m tests.nccl.build -m pytest tests/gpu tests/nccl --numprocesses 3
+VERSIONS ?= 3.11-2.11.0 3.14-2.16.0
+QUICK := tests/_backends tests/_diagnostics tests/_os tests/_membership/test_failover.py \
+  tests/_restart/test_restart.py tests/_torch/test_reentry.py tests/_watchdog/test_interrupt.py \
+  tests/memory/test_exactness.py tests/test_wrapper.py
 
-.PHONY: test test-nccl test-gpu demo soak bench docs
+.PHONY: test test-nccl test-gpu test-versions demo soak bench docs
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -20,6 +24,12 @@ test-nccl: .venv/installed
 # With the Python that has the CUDA build of torch, and pytest.
 test-gpu:
 	$(PYTHON) -m pytest tests/gpu -m ''
+
+# Each pair is a Python, which must be on the PATH, and a torch. PyPI's torch takes about 5 GB.
+test-versions: $(VERSIONS:%=.versions/%/installed)
+	status=0; for pair in $(VERSIONS); do \
+	  .versions/$$pair/bin/pytest $(QUICK) --numprocesses 2 --dist worksteal || status=1; \
+	done; exit $$status
 
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults
@@ -40,6 +50,12 @@ docs: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.versions/%/installed: pyproject.toml
+	python$(word 1,$(subst -, ,$*)) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . torch==$(word 2,$(subst -, ,$*)) \
+	  hypothesis numpy pytest pytest-xdist torchdata
 	touch $@
 
 # NVIDIA's wheel asks for a newer glibc than the parts used here need.
