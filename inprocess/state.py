@@ -73,8 +73,9 @@ class Restart:
 
     iteration: int
     """The attempt that ended."""
-    cause: Literal["exception", "hang", "loss", "planned"]
-    """`planned` is no fault: the job took ranks in or out at a safe point."""
+    cause: Literal["exception", "hang", "loss", "planned", "numerics"]
+    """`planned` is no fault: the job took ranks in or out at a safe point. `numerics` is a bad
+    step that is replayed, or replicas that differed."""
     culprits: tuple[int, ...]
     """Launch ranks; the first 16 if there are more."""
     description: str

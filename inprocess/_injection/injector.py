@@ -16,10 +16,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from inprocess._injection import faults
+from inprocess._injection.numerics import Miscomputer
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol.messages import Peer
 from inprocess._reporting.reporter import Reporter
-from inprocess._text.fault_plan import Fault, parse
+from inprocess._text.fault_plan import NUMERIC, Fault, parse
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.compose import Step
 from inprocess.exception import HealthCheckError
@@ -27,7 +28,7 @@ from inprocess.health_check._monitor import Monitor
 from inprocess.state import State
 
 _log = logging.getLogger("inprocess")
-_FROM_ANY_THREAD = {*faults.SIGNALS, "segfault", "health"}
+_FROM_ANY_THREAD = {*faults.SIGNALS, "segfault", "health", *NUMERIC}
 _FATAL = {"kill", "term", "stop", "segfault", "abort", "gil"}
 _fired: dict[int, set[str]] = {}
 """By pid. A fault fires once, also in a script with several wrapped calls."""
@@ -49,7 +50,7 @@ class Injector:
         self._closing = threading.Event()
         self._clock = threading.Thread(target=self._keep_time, name="inprocess-inject", daemon=True)
         self._iteration = self._pings = self._updates = 0
-        self._in_function = False
+        self._in_function, self._miscomputer = False, Miscomputer()
 
     def with_hooks(self, given: Mapping[str, tuple[Step, ...]]) -> dict[str, tuple[Step, ...]]:
         hooks = dict(given)
@@ -71,6 +72,8 @@ class Injector:
         if me.rank != self._me:  # A replacement is spared what struck the first.
             self._faults = [fault for fault in self._faults if fault.rate]
         with contextlib.ExitStack() as stack:
+            if any(fault.kind in NUMERIC for fault in self._faults):
+                stack.enter_context(self._miscomputer.running())
             if any(fault.step is not None for fault in self._faults):
                 stack.enter_context(register_optimizer_step_post_hook(self._count_update))
             try:
@@ -159,6 +162,8 @@ class Injector:
             self._report_unfired("has not fired, and this rank may now be lost")
         if fault.kind == "health":
             self._monitor.condemn(HealthCheckError(f"injected by {fault.text}"))
+        elif fault.kind in NUMERIC:
+            self._miscomputer.arm(fault)
         else:
             faults.inject(fault, self._iteration)
 

@@ -14,6 +14,7 @@ from inprocess._reporting.records import (
     Recovered,
     Resumed,
     Started,
+    Verdict,
 )
 
 
@@ -72,6 +73,8 @@ class History:
         self.job, self.call = ordered[0].job, ordered[0].call
         self.start, self.end = ordered[0].time, max(record.time for record in records)
         self.ended = next((r for r in records if isinstance(r, Ended)), None)
+        verdicts = {(r.attempt, r.step, r.verdict): r for r in records if isinstance(r, Verdict)}
+        self.verdicts = [verdicts[key] for key in sorted(verdicts)]
         # Clocks differ between hosts, so no fault is put before the start of its attempt.
         ends = [max(_fault_time(b), a.time) for a, b in pairwise(ordered)]
         self.attempts = [

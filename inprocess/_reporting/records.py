@@ -25,7 +25,7 @@ class Ending(msgspec.Struct, frozen=True):
     """Why the attempt before ended, and the seconds that each phase of the restart took."""
 
     attempt: int
-    cause: Literal["exception", "hang", "loss", "planned"]
+    cause: Literal["exception", "hang", "loss", "planned", "numerics"]
     description: str
     culprits: tuple[Culprit, ...]
     traceback: str
@@ -76,6 +76,15 @@ class Injected(Record, frozen=True):
     fault: str
 
 
+class Verdict(Record, frozen=True):
+    """The cause of bad numbers was found."""
+
+    verdict: Literal["transient", "hardware", "data", "drift"]
+    step: int
+    ranks: tuple[int, ...]
+    description: str
+
+
 class Ended(Record, frozen=True):
     """The job has ended."""
 
@@ -94,7 +103,7 @@ class _Version(msgspec.Struct):
     version: int
 
 
-_decode = msgspec.json.Decoder(Started | Resumed | Recovered | Injected | Ended).decode
+_decode = msgspec.json.Decoder(Started | Resumed | Recovered | Injected | Verdict | Ended).decode
 
 
 class Reader:

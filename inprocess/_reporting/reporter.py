@@ -66,6 +66,8 @@ class Reporter:
         cause, self._is_rank_0, self._attempt = plan.cause, plan.rank == 0, plan.attempt
         if plan.rank == 0 and cause and restart:
             self._announce(plan, cause, restart)
+        if cause and plan.census:
+            self._record_verdict(cause.attempt, cause.diagnosis, copy=plan.rank != 0)
         if self.journal.enabled and plan.census:
             ending = (
                 _ending(cause, plan.census, start.elapsed, restart) if cause and restart else None
@@ -102,7 +104,14 @@ class Reporter:
         self.journal.add(records.Injected(rank, fault, **self._head(attempt)))
         self.journal.flush()
 
+    def diagnosed(self, plan: m.Plan, diagnosis: m.Diagnosis) -> None:
+        """For a verdict that ends no attempt. The restart's line tells of any other."""
+        if plan.rank == 0:
+            _log.warning("inprocess: %s.", diagnosis.text)
+            self._record_verdict(plan.attempt, diagnosis)
+
     def job_ended(self, attempt: int, verdict: m.Release | m.End) -> None:
+        self._record_verdict(attempt, verdict.diagnosis if isinstance(verdict, m.End) else None)
         text = verdict.text if isinstance(verdict, m.End) else ""
         completed = isinstance(verdict, m.Release)
         self.journal.add(records.Ended(completed, text, **self._head(attempt)))
@@ -135,6 +144,11 @@ class Reporter:
     def _head(self, attempt: int) -> dict[str, Any]:
         return {"job": self._run, "call": self._call, "attempt": attempt, "time": time.time()}
 
+    def _record_verdict(self, attempt: int, found: m.Diagnosis | None, copy: bool = False) -> None:
+        if found:
+            fields = found.kind, found.step, found.ranks, found.text
+            self.journal.add(records.Verdict(*fields, **self._head(attempt)), copy)
+
     def _record_start(self, plan: m.Plan, census: m.Census, after: records.Ending | None) -> None:
         hosts: dict[str, list[int]] = {}
         for rank, host in census.hosts.items():
@@ -157,7 +171,7 @@ class Reporter:
         )
         if self.cycles:
             self.cycles.end(cause.attempt, restart.duration)
-        if self._attribution and cause.kind != "planned":
+        if self._attribution and cause.kind not in ("planned", "numerics"):
             self._attribution.fault()
 
 

@@ -35,6 +35,7 @@ class Attempt:
     """Takes the attempt from the protocol's observer, and ends its timeout extensions."""
     _collect: Callable[[], None]
     _steps: StepTracker
+    _add_replays: Callable[[m.Report], m.Report]
     _result: Any = None
     _exit: SystemExit | None = None
     _report: m.Report | None = None
@@ -78,7 +79,7 @@ class Attempt:
             progress, stop = self.scope.progress, self._session.snapshot.stop
             first_step, step = self._reporter.steps(progress.first_step, progress.step)
             self._report = msgspec.structs.replace(
-                self._steps.add_to(self._evidence.report(self.scope), progress),
+                self._add_replays(self._steps.add_to(self._evidence.report(self.scope), progress)),
                 first_step=first_step,
                 step=step,
                 score=self._score,

@@ -265,6 +265,8 @@ class _Worker:
         scope, store = self._abort_thread.scope(), self._stores.current
         assert store is not None
         evidence = Evidence(plan.attempt, self._me, self._interrupter.ambient)
+        announce = functools.partial(self._reporter.diagnosed, plan)
+        self._memory.replays.begin(plan.replay, self._me.rank, announce, self._monitor.miscomputed)
         extension = TimeoutExtension(
             scope.progress,
             self._watchdog,
@@ -322,6 +324,7 @@ class _Worker:
             reporter=self._reporter,
             detach=detach,
             steps=self._steps,
+            add_replays=self._memory.replays.add_to,
             collect=self._collector.collect,
         )
 

@@ -12,8 +12,9 @@ from inprocess._text import values
 
 KINDS = (
     *("exception", "exit", "kill", "term", "stop", "segfault", "abort", "sleep", "gil", "health"),
-    *("hang", "gpu-error", "gpu-hang"),
+    *("hang", "nan", "bitflip", "gpu-error", "gpu-hang"),
 )
+NUMERIC = "nan", "bitflip"
 PHASES = "abort", "finalize", "health-check", "initialize"
 _SIGNALS = {"sigkill": "kill", "sigterm": "term", "sigstop": "stop", "sigsegv": "segfault"}
 _TRIGGERS = "step", "time", "phase", "rate"
@@ -34,6 +35,7 @@ class Fault:
     """In a second, over the whole job."""
     seed: int = 0
     duration: float | None = None
+    persist: bool = False
 
 
 def parse(plan: str, world_size: int | None = None) -> list[Fault]:
@@ -75,6 +77,8 @@ def _check(fault: Fault, keys: Iterable[str], world_size: int | None) -> None:
         raise ValueError("seed= goes with rate=.")
     if fault.duration and fault.kind not in ("sleep", "hang", "gil"):
         raise ValueError("duration= goes with sleep, hang and gil.")
+    if fault.persist and fault.kind not in NUMERIC:
+        raise ValueError("persist= goes with nan and bitflip.")
     if fault.phase == "abort" and fault.kind in ("exception", "exit"):
         raise ValueError("what is raised during an abort is only logged. Choose phase=finalize.")
 
@@ -103,4 +107,5 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "rate": _rate,
     "seed": values.tally,
     "duration": values.period,
+    "persist": values.flag,
 }

@@ -70,6 +70,10 @@ def _print(history: History, everything: bool) -> None:
                 for restart in restarts
             ),
         )
+    if verdicts := history.verdicts[0 if everything else -_MOST_RESTARTS :]:
+        click.echo()
+        found = ([v.attempt, v.step, v.verdict, v.description] for v in verdicts)
+        table(["Attempt", "Step", "Verdict", "Bad numbers"], found)
     if hosts := history.hosts()[: None if everything else _MOST_HOSTS]:
         click.echo()
         rows = ([host, causes.total(), _wording.causes(causes)] for host, causes in hosts)

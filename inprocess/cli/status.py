@@ -61,6 +61,7 @@ def _ask(job_address: JobAddress) -> m.Survey:
 def _cells(row: m.Row, coordinator: int) -> list[object]:
     notes = ["coordinates"] * (row.launch_rank == coordinator) + [row.finding] * bool(row.finding)
     notes += [f"replaced {_wording.counted(row.replacements, 'time')}"] * bool(row.replacements)
+    notes += [f"miscomputed {_wording.counted(row.miscomputed, 'time')}"] * bool(row.miscomputed)
     idle = None if row.idle is None else _wording.span(row.idle)
     return [
         *(row.launch_rank, row.rank, row.host, row.pid, row.role, row.health, row.step, idle),

@@ -26,21 +26,22 @@ class Skipper:
     def __init__(self, skips: Skips | None = None, memory: "MemoryKeeper | None" = None) -> None:
         self._skips, self._memory = skips or Skips(), memory
         self._last: int | None = None
-        self._commits: int | None = None
-        """How many steps were committed when that batch was handed out."""
 
     @classmethod
     def agree(cls, call: CallWrapper, name: str, limit: int) -> "Skipper":
         """Collective, since a promoted spare knows nothing and any other rank may be lost."""
         kept = _kept.setdefault(call.timeouts, {})
-        mine, restart = kept.get(name, Skips()), call.last_restart
+        mine, restart, memory = kept.get(name, Skips()), call.last_restart, call._services.memory
         if restart and mine.attempt != call.iteration:
             mine.culprit = call.state.initial_rank in restart.culprits
-            if restart.iteration != mine.attempt or restart.cause == "planned":
-                mine.in_hand = None
+            counts = restart.iteration == mine.attempt and restart.cause != "planned"
+            if restart.cause == "numerics":  # A suspect sat the last replay out, if a spare ran it.
+                replay, limit = memory.replays.replay, 0
+                counts = replay.stage == "skip" and mine.commits == replay.step
+            mine.in_hand = mine.in_hand if counts else None
             mine = _judge_together(call, name, mine, limit)
         mine.attempt, kept[name] = call.iteration, mine
-        return cls(mine, call._services.memory)
+        return cls(mine, memory)
 
     @property
     def skipped(self) -> list[int]:
@@ -48,23 +49,33 @@ class Skipper:
 
     def hand_out(self, batch: int | None) -> None:
         """Notes the next batch, or the end of an epoch, and what came of the last one."""
-        skips, last = self._skips, self._last
+        skips, memory = self._skips, self._memory
         skips.in_hand = batch
-        if batch is None or not (memory := self._memory):
-            return
-        if last is not None and memory.step is not None and memory.step == self._commits:
+        if memory and batch is not None:
+            self._follow_commits(batch, memory.step)
+            self._watch_numbers(batch, memory)
+            self._last = batch
+        if memory:
+            memory.replays.may_skip, memory.replays.searching = batch is not None, skips.is_on_trial
+
+    def _follow_commits(self, batch: int, commits: int | None) -> None:
+        skips, last = self._skips, self._last
+        if last is not None and commits is not None and commits == skips.commits:
             skips.uncommitted.append(last)
-        else:
-            skips.uncommitted = []
-            if last is not None and all(b < batch for b in skips.candidates):
-                skips.candidates = []
-        self._last, self._commits = batch, memory.step
-        suspected = skips.suspect is not None and batch <= skips.suspect
-        watched = suspected or skips.candidates
+            return
+        skips.uncommitted, skips.commits = [], commits
+        if last is not None and all(candidate < batch for candidate in skips.candidates):
+            skips.candidates = []  # The step has passed without the one that is skipped.
+
+    def _watch_numbers(self, batch: int, memory: "MemoryKeeper") -> None:
+        """It reads every parameter and gradient, so only on the way to a step that has failed."""
+        skips = self._skips
+        suspected = skips.candidates or (skips.suspect is not None and batch <= skips.suspect)
+        watched = suspected or memory.replays.is_replaying(skips.commits)
         if not (watched and memory.has_bad_numbers(in_gradients=bool(skips.uncommitted))):
             skips.tainted = None
         elif skips.tainted is None:
-            skips.tainted = BEFORE_ANY if last is None else last
+            skips.tainted = BEFORE_ANY if self._last is None else self._last
 
 
 def _judge_together(call: CallWrapper, name: str, mine: Skips, limit: int) -> Skips:

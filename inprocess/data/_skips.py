@@ -28,6 +28,8 @@ class Skips(msgspec.Struct):
     in_hand: int | None = None
     uncommitted: list[int] = []
     """The batches since the last commit, but for that in hand."""
+    commits: int | None = None
+    """How many steps were committed when that was handed out."""
     tainted: int | None = None
     """The batch since which the gradients or the parameters have not been finite."""
     culprit: bool = False
@@ -40,7 +42,10 @@ class Skips(msgspec.Struct):
 
 
 def judge(views: list[Skips], limit: int) -> Skips:
-    """Bystanders may be a step behind or ahead, so a culprit that lives is believed first."""
+    """Bystanders may be a step behind or ahead, so a culprit that lives is believed first.
+
+    A `limit` of 0 says that replays have already shown the data to be at fault.
+    """
     last = max(views, key=lambda view: (view.attempt, not view.candidates))
     past = replace(last, news="", in_hand=None, uncommitted=[], tainted=None)
     held = [view for view in views if view.in_hand is not None]
@@ -62,11 +67,12 @@ def judge(views: list[Skips], limit: int) -> Skips:
 def _skip(witness: Skips, skipped: set[int], limit: int) -> Skips:
     batches = witness.tainted, witness.in_hand, *reversed(witness.uncommitted)
     candidates = [batch for batch in dict.fromkeys(batches) if batch is not None]
+    why = f"ended {limit} attempts in a row" if limit else "fails on any process"
     return Skips(
         skipped=sorted({*skipped, candidates[0]}),
         candidates=candidates if candidates[1:] else [],
         evident=witness.tainted is not None,
-        news=f"skipping the batch of step {candidates[0]}, which ended {limit} attempts in a row",
+        news=f"skipping the batch of step {candidates[0]}, which {why}",
     )
 
 

@@ -122,6 +122,9 @@ class Monitor:
     def condemn(self, error: Exception, scope: m.Scope = "rank") -> None:
         self._note(Event.LOST, _text.one_line(_text.message_of(error)), error, scope)
 
+    def miscomputed(self, finding: str) -> None:
+        self._note(Event.MISCOMPUTED, finding)
+
     def _run(self) -> None:
         while not self._closing.wait(self._config.node_health_check_interval):
             self._round(for_host=False)
@@ -176,6 +179,6 @@ class Monitor:
             if self._entry.health is Health.DEAD:
                 times = f"{self._entry.failures} times in a row, {finding}"
                 self.error = error or HealthCheckError(times)
-            elif before.health is Health.HEALTHY:
+            elif before.health is Health.HEALTHY and event is not Event.MISCOMPUTED:
                 _log.warning("inprocess: this rank is suspect, and stays: %s", finding)
             self._say(m.Checked(self._entry, scope))

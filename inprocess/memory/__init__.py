@@ -16,6 +16,7 @@ class _Recorder(Protocol):
     values: dict[Any, Any]
 
     def commit(self) -> None: ...
+    def reject(self, reason: str) -> None: ...
 
 
 class Memory:
@@ -37,3 +38,11 @@ class Memory:
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point. Every active rank must call it equally often."""
         self._recorder.commit()
+
+    def reject(self, reason: str) -> None:
+        """Declares the step in flight bad, so that it is replayed. It needs `check_numerics`.
+
+        Any rank may call it, before the update. It returns, and the attempt ends on all ranks at
+        `optimizer.step()` or `commit()`.
+        """
+        self._recorder.reject(reason)

@@ -23,6 +23,7 @@ from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._numerics.gradients import gradients_are_finite, parameters
+from inprocess.memory._numerics.replays import Replays
 from inprocess.memory._options import Options
 from inprocess.memory._recorder import Call, Recorder
 from inprocess.memory._replication.placement import Placement
@@ -52,6 +53,7 @@ class MemoryKeeper(Participant):
     ) -> None:
         self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
         self._config, self._owner = config, owner
+        self.replays = Replays()
         self._recorder: Recorder | None = None
         self._threads: list[threading.Thread] = []
         self._window = UpdateWindow()
@@ -77,14 +79,13 @@ class MemoryKeeper(Participant):
                 "remember() was called twice in one attempt. Pass all objects at once."
             )
         placement = self._placement(store, gate)
-        if placement.restarts or options.checkpoint_dir:
+        if placement.restarts or options.checkpoint_dir or self._config.replica_check_interval:
             placement.check(options.layout)
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
         given = Objects(objects, placement.state.rank)
-        self._recorder = Recorder(
-            call, placement, self._cache, self._window, given, options, self._owner
-        )
+        kept = self._cache, self._window, self._owner, self.replays
+        self._recorder = Recorder(call, placement, given, options, self._config, *kept)
         self._recorder.start(self._threads)
         return Memory(self._recorder)
 

@@ -8,6 +8,7 @@ Otherwise, with `snapshot`, and where a step has several updates, snapshots are 
 each, a barrier shows that the last is complete everywhere, which frees the one before that.
 """
 
+import functools
 import logging
 import threading
 import time
@@ -17,8 +18,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
+from inprocess import _text
 from inprocess._torch import optimizers, streams
 from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.memory._audit import Audit
 from inprocess.memory._capture.cache import SnapshotCache
@@ -30,11 +33,14 @@ from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._checkpoints.saver import Saver
+from inprocess.memory._numerics.checker import StepChecker
+from inprocess.memory._numerics.drift import DriftChecker
+from inprocess.memory._numerics.replays import Replays
 from inprocess.memory._options import Options
 from inprocess.memory._replication.placement import Placement
 from inprocess.memory._replication.replicator import Replicator
 from inprocess.memory._replication.schedule import Schedule
-from inprocess.memory._replication.survey import survey
+from inprocess.memory._replication.survey import Survey, survey
 from inprocess.memory._restore import choice, spares
 from inprocess.memory._restore.restore import Restore
 
@@ -61,11 +67,13 @@ class Recorder:
         self,
         call: Call,
         placement: Placement,
-        cache: SnapshotCache,
-        window: UpdateWindow,
         objects: Objects,
         options: Options,
+        config: FaultToleranceConfig,
+        cache: SnapshotCache,
+        window: UpdateWindow,
         owner: Owner,
+        replays: Replays,
     ) -> None:
         self._call, self._placement, self._cache, self._objects = call, placement, cache, objects
         self._window = window
@@ -78,6 +86,13 @@ class Recorder:
         self._restores = placement.restarts or options.checkpoint_dir is not None
         self._capturer = Capturer(objects, self._peers.rank, self._restores)
         self._audit = Audit(objects, self.step, self._peers.rank < self._parts)
+        self._drift = DriftChecker(config, self._peers, cache, replays)
+        self._drifted: Survey | None = None
+        self._checker: StepChecker | None = None
+        if config.check_numerics:
+            self._checker = StepChecker(
+                objects, self._peers, replays, self._has_copies, self._check_attempt, self._settle
+            )
         self._replicator: Replicator | None = None
         self._schedule, self._copied_at = Schedule(options.every), time.monotonic()
         self._streams: set[Any] = set()
@@ -114,11 +129,15 @@ class Recorder:
         else:
             self._record(due=True)
             self._drop_last_attempt()
-        cache.committed = self.step
+        cache.committed, cache.dropped = self.step, ""
+        self._end_if_drifted()
+        if self._checker:
+            self._checker.start()
         if self._restores:
             self._audit.start(self._capturer.leaves)
         for optimizer in filter(optimizers.takes_hooks, self._objects.optimizers.values()):
-            self._hooks.append(optimizers.before_update(optimizer, self._begin_update))
+            begin = functools.partial(self._before_update, optimizer)
+            self._hooks.append(optimizers.before_update(optimizer, begin))
 
     def _start_copying(self) -> None:
         """Drops the old model, whose memory the next step needs, and begins the copies."""
@@ -139,13 +158,24 @@ class Recorder:
 
     def commit(self) -> None:
         """Ends a step, pings, and is a safe point."""
-        if not hasattr(self, "_call"):
-            raise RestartError("This Memory's attempt has ended. Call remember() in each attempt.")
+        self._require_attempt()
         self._commit()
         self._call.ping(self.step)
         self._call.safe_point()
 
+    def reject(self, reason: str) -> None:
+        self._require_attempt()
+        if not self._checker:
+            raise RestartAbort("memory.reject() needs the option check_numerics. Turn it on.")
+        self._checker.reject(_text.one_line(str(reason), 200))
+
+    def _require_attempt(self) -> None:
+        if not hasattr(self, "_call"):
+            raise RestartError("This Memory's attempt has ended. Call remember() in each attempt.")
+
     def _commit(self) -> None:
+        if self._checker:
+            self._checker.before_commit(self.step)
         step = self.step + 1
         due = self._is_copying() and (self._schedule.is_due(step) or not self._unreplicated)
         if not self._pre_update:
@@ -160,9 +190,12 @@ class Recorder:
         self._cache.committed, self._window.updating = step, False
         if self._restores:
             self._audit.committed(self._capturer.leaves)
-        if (step in _SURVEYED or self._survey_is_due) and self._survey(may_differ=False):
+        saves = self._saver.is_due(step)
+        compares = step in _SURVEYED or self._drift.is_due(step, saves)
+        if (compares or self._survey_is_due) and self._survey(may_differ=False, trained=True):
             self._record(due=True)
-        if self._saver.is_due(step):
+        self._end_if_drifted()
+        if saves:
             self._saver.save(self._snapshot, self._theirs, self._objects, self._capturer.leaves)
 
     @property
@@ -193,6 +226,8 @@ class Recorder:
         for hook in self._hooks:
             hook.remove()
         self._audit.close()
+        if self._checker:
+            self._checker.close()
         step, values = self.step, self.values
         vars(self).clear()  # The user may keep the `Memory`, which must not keep the model.
         self.step, self.values = step, values
@@ -202,6 +237,14 @@ class Recorder:
 
     def _is_guarding(self) -> bool:
         return self._placement.restarts and not self._is_copying()
+
+    def _has_copies(self) -> bool:
+        return self._always_copies
+
+    def _before_update(self, optimizer: Any) -> None:
+        if self._checker:
+            self._checker.before_update(optimizer, self.step)
+        self._begin_update()
 
     def _begin_update(self) -> None:
         self._updates += 1
@@ -236,6 +279,9 @@ class Recorder:
     def _check(self) -> None:
         """Waits for the device, since an update must not queue behind a collective that fails."""
         streams.wait(self._streams)
+        self._check_attempt()
+
+    def _check_attempt(self) -> None:
         if self._placement.stopping():
             raise RankShouldRestart
 
@@ -317,10 +363,15 @@ class Recorder:
         self._settle()
         self._peers.barrier()
 
-    def _survey(self, may_differ: bool) -> bool:
+    def _survey(self, may_differ: bool, trained: bool = False) -> bool:
         """Checks that replicas are alike, and finds who has none. Returns whether that is news."""
         before, self._survey_is_due = (self._alike, self._always_copies), False
-        shares, self._alike, needed = survey(self._peers, self._snapshot, self._cache.needs_copies)
+        found = survey(self._peers, self._snapshot, self._cache.needs_copies)
+        shares, self._alike, needed, _ = found
+        if self._drift.is_drift(self.step, found):
+            self._drifted, self._alike = found, True
+        elif self._alike:
+            self._drift.agreed(self.step, trained)
         self._cache.needs_copies = needed
         self._always_copies |= needed
         if not self._alike and not may_differ:
@@ -329,6 +380,12 @@ class Recorder:
         self._unreplicated = choice.unreplicated(shares, self._hosts) if self._replicator else set()
         self._theirs = {share for held in shares[: self._peers.rank] for share in held}
         return before != (self._alike, self._always_copies)
+
+    def _end_if_drifted(self) -> None:
+        """Comes once the step is recorded, so that the majority's state outlives the attempt."""
+        if self._drifted:
+            self._drop_last_attempt() if self._holds_last_attempt else self._meet()
+            self._drift.drop(self.step, self._drifted)
 
     def _treat_as_unreplicated(self) -> None:
         if self._parts == self._placement.size:

@@ -5,6 +5,7 @@ import attrs
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Event, Health
+from inprocess._membership.protocol.ladder import MISCOMPUTES
 from inprocess._membership.protocol.ledger import Ledger
 
 
@@ -97,7 +98,8 @@ class Admission:
             applicant.holds_slot = entry.health is Health.RESTARTING
             if not applicant.holds_slot:
                 count = f"max_replacements ({entry.replacements})"
-                self._refuse(link, f"was turned away: the rank is retired after {count}")
+                why = "for computing wrongly" if entry.finding == MISCOMPUTES else f"after {count}"
+                self._refuse(link, f"was turned away: the rank is retired {why}")
 
     def _refuse(self, link: int, text: str, for_good: bool = True) -> None:
         self.lost(link)

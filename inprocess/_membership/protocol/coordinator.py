@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from inprocess import _text
+from inprocess._membership.protocol import ladder
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.admin_server import AdminServer
 from inprocess._membership.protocol.admission import Admission
@@ -50,6 +51,7 @@ class Coordinator:
         )  # Each call counts from the start.
         self._analysis, self._progress = FaultAnalysis(), ProgressTracker(rules, past.score)
         self._wait_until: float | None = None
+        self._replay = m.Replay()
         self._speaker = next(iter(self._table.order), None)
         self._ran = set(self._table.active)
         self._arrived: set[int] = set()
@@ -282,6 +284,7 @@ class Coordinator:
             self._enter(Phase.GATHER, now)
 
     def _decide(self, now: float) -> None:
+        self._table.exchange(None)
         self._planner.weigh_drains()
         if leaving := self._ledger.leaving:
             self._discard(leaving, now)
@@ -291,13 +294,37 @@ class Coordinator:
         cause, culprits = None, set[int]()
         if ended >= 0:
             cause, culprits = self._analysis.conclude(ended, self._table.peers)
+            if (decision := self._diagnose()).text:
+                cause, culprits = decision.amend(cause, self._analysis.losses), {*decision.culprits}
+            if not self._carry_out(decision, now):
+                return
             lost = cause.kind == "loss" or not self._ran.isdisjoint(self._analysis.losses)
             if end := self._progress.judge(cause, self._analysis.reports, lost):
                 self.election.end(end.kind, end.text, now, end.signature)
                 return
-        if self._placement(cause, culprits, now):
+        if self._placement(cause, _blamed(cause, culprits), now):
             self._attempt = ended + 1
+            self._replay = ladder.fitted(self._replay, self._table.order, len(self._table.active))
+            self._table.exchange(ladder.exchange(self._replay))
             self._announce(cause, culprits, now)
+
+    def _diagnose(self) -> ladder.Decision:
+        table = self._table
+        live = [rank for rank in table.order if rank not in table.lost]
+        spares = [rank for rank in live if rank not in table.active]
+        active = [rank for rank in live if rank in table.active]
+        return ladder.decide(self._analysis.reports, table.peers, active, spares)
+
+    def _carry_out(self, decision: ladder.Decision, now: float) -> bool:
+        """Returns whether a roster can be made now. An evicted rank must be gone before."""
+        self._replay = decision.replay
+        if decision.ends_job:
+            end = m.End("stop", decision.text, self._table.lost, diagnosis=decision.diagnosis)
+            self.election.conclude(end, now)
+        elif evicted := self._quorum.voters.intersection(decision.evicted):
+            self._ledger.leaving |= dict.fromkeys(evicted, ladder.MISCOMPUTES)
+            self._discard(self._ledger.leaving, now)
+        return not self.election.verdict and not self._ledger.leaving
 
     def _placement(self, cause: m.Cause | None, culprits: set[int], now: float) -> bool:
         """Returns whether the roster stands. Discarded ranks must be gone before it does."""
@@ -330,9 +357,8 @@ class Coordinator:
         self._contacts.send_contacts(self._view(), reasons)
         # The coordinator goes last: a successor would not see the others' links close.
         for rank in sorted(reasons.keys() - {self.election.me.rank} or reasons):
-            self.election.dismiss(
-                rank, m.Out("discarded", reasons[rank], reasons[rank] == DRAINED), now
-            )
+            for_good = reasons[rank] in (DRAINED, ladder.MISCOMPUTES)
+            self.election.dismiss(rank, m.Out("discarded", reasons[rank], for_good), now)
 
     def _announce(self, cause: m.Cause | None, culprits: set[int], now: float) -> None:
         self._serial, self._wait_until = self._serial + 1, None
@@ -343,6 +369,7 @@ class Coordinator:
         promotions = self._table.promotions(self._ran) if cause else ""
         census = self._table.census() if self._rules.census else None
         census = census and self._analysis.add_to(census, culprits, self._table.peers)
+        blamed = _blamed(cause, culprits)
         for placement, rank in enumerate(order):
             plan = m.Plan(
                 self._serial,
@@ -351,9 +378,10 @@ class Coordinator:
                 len(order),
                 active,
                 cause,
-                rank in culprits,
+                rank in blamed,
                 self._progress.next_score,
                 census if placement in (0, len(order) - 1) else None,
+                replay=self._replay,
             )
             if placement == 0:
                 plan = msgspec.structs.replace(
@@ -408,3 +436,8 @@ class Coordinator:
 
     def _note(self, text: str) -> None:
         self._quorum.send(self.election.me.rank, m.Notice(text))
+
+
+def _blamed(cause: m.Cause | None, culprits: set[int]) -> set[int]:
+    """Bad numbers count against no rank's faults, and make no policy move a suspect."""
+    return set() if cause and cause.kind == "numerics" else culprits

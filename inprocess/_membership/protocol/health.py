@@ -32,6 +32,10 @@ class Event(enum.Enum):
     """A probe erred or timed out."""
     LOST = enum.auto()
     """A probe made a definite finding, or the process is gone."""
+    MISCOMPUTED = enum.auto()
+    """A step failed there and passed its replay, or its weights drifted from the majority's."""
+    RETIRED = enum.auto()
+    """It was evicted for computing wrongly, as a replacement on its hardware would."""
     APPLIED = enum.auto()
     ADMITTED = enum.auto()
     STARTED = enum.auto()
@@ -55,6 +59,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """In a row, as are `passes`."""
     passes: int = 0
     replacements: int = 0
+    miscomputed: int = 0
+    """How often, in the life of its process."""
 
 
 def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> Entry:
@@ -62,6 +68,8 @@ def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> 
     match entry.health, event:
         case Health.RETIRED, _:
             return entry
+        case _, Event.RETIRED:
+            return replace(entry, health=Health.RETIRED, finding=finding)
         case Health.DEAD, Event.APPLIED:
             spent = entry.replacements >= limits.replacements
             return replace(entry, health=Health.RETIRED if spent else Health.RESTARTING)
@@ -77,6 +85,11 @@ def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> 
             return replace(entry, health=Health.SUSPECT if entry.finding else Health.HEALTHY)
         case _, Event.FAILED:
             return _after_failure(entry, limits, finding)
+        case _, Event.MISCOMPUTED:
+            count = entry.miscomputed + 1
+            return replace(
+                entry, health=_doubted(entry), finding=finding, passes=0, miscomputed=count
+            )
         case _, Event.PASSED if entry.finding:
             return _after_pass(entry, limits)
     return entry
@@ -84,13 +97,17 @@ def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> 
 
 def _after_failure(entry: Entry, limits: Thresholds, finding: str) -> Entry:
     failures = entry.failures + 1
-    doubted = Health.STALE if entry.health is Health.STALE else Health.SUSPECT
-    health = Health.DEAD if failures >= limits.failures else doubted
-    return Entry(health, finding or "a probe failed", failures, 0, entry.replacements)
+    health = Health.DEAD if failures >= limits.failures else _doubted(entry)
+    finding = finding or "a probe failed"
+    return replace(entry, health=health, finding=finding, failures=failures, passes=0)
+
+
+def _doubted(entry: Entry) -> Health:
+    return Health.STALE if entry.health is Health.STALE else Health.SUSPECT
 
 
 def _after_pass(entry: Entry, limits: Thresholds) -> Entry:
     if entry.passes + 1 < limits.passes:
         return replace(entry, failures=0, passes=entry.passes + 1)
     health = Health.STALE if entry.health is Health.STALE else Health.HEALTHY
-    return Entry(health, replacements=entry.replacements)
+    return Entry(health, replacements=entry.replacements, miscomputed=entry.miscomputed)

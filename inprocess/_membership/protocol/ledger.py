@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Entry, Event, Health, Thresholds, after
+from inprocess._membership.protocol.ladder import MISCOMPUTES
 
 
 class Ledger:
@@ -42,7 +43,9 @@ class Ledger:
         self.leaving.pop(rank, None)
         if self._replacements.get(slot := m.slot(rank), rank) != rank:
             return
-        if not self[slot].health.absent:
+        if loss.text == MISCOMPUTES:
+            self.note(slot, Event.RETIRED, loss.text)
+        elif not self[slot].health.absent:
             self.note(slot, Event.LOST, loss.text)
             self.kept.update([slot] if self._table.peers[rank].kept else [])
 

@@ -36,6 +36,9 @@ Action = Literal["", "regroup", "stop"]
 
 Scope = Literal["rank", "host", "task"]
 
+CheckKind = Literal["clean", "bad", "drift", "repeated drift"]
+DiagnosisKind = Literal["transient", "hardware", "data", "drift"]
+
 
 def slot(rank: int) -> int:
     return rank % MOST_RANKS
@@ -86,6 +89,45 @@ class Score(Record, frozen=True):
     """Restarts that were no fault's doing."""
 
 
+class Check(Record, frozen=True):
+    """What the active ranks have found together about the numbers of one step."""
+
+    step: int
+    kind: CheckKind = "clean"
+    ranks: dict[int, int] = {}
+    """Where it arose: ranks of the attempt, each with its process."""
+    more: int = 0
+    """How many others it arose on."""
+    text: str = ""
+    may_skip: bool = False
+
+
+class Replay(Record, frozen=True):
+    """How far the search for the cause of a bad step has got. `ladder.py` moves it on."""
+
+    step: int = -1
+    stage: Literal["", "again", "moved", "skip"] = ""
+    suspects: dict[int, int] = {}
+    """As `Check.ranks`, without those that are cleared."""
+    more: int = 0
+    stand_in: int | None = None
+    """The process that changes places with the first suspect."""
+    size: int = 0
+    count: int = 0
+    """How many checks have failed since one first did at `furthest`."""
+    furthest: int = -1
+
+
+class Diagnosis(Record, frozen=True):
+    """A verdict on bad numbers."""
+
+    kind: DiagnosisKind
+    step: int
+    ranks: tuple[int, ...]
+    """Launch ranks."""
+    text: str
+
+
 class View(Record, frozen=True):
     """The whole roster. Only the coordinator and its successors hold one."""
 
@@ -106,6 +148,7 @@ class View(Record, frozen=True):
     started: int = -1
     """With `score`, for when none is left but replacements that have seen no attempt."""
     score: Score = Score()
+    exchanged: tuple[int, int] | None = None
 
 
 class Census(Record, frozen=True):
@@ -145,13 +188,18 @@ class Report(Record, frozen=True):
     idle: float | None = None
     """From its last ping or optimizer step until it was stopped. `None` if it reports neither."""
     has_optimizer: bool = False
+    replay: Replay = Replay()
+    """As the attempt began, like `score`."""
+    check: Check | None = None
+    searching: bool = False
+    """It left out a batch, to find the one that makes a step fail."""
 
 
 class Cause(Record, frozen=True):
     """The coordinator's finding on why an attempt ended."""
 
     attempt: int
-    kind: Literal["exception", "hang", "loss", "planned"]
+    kind: Literal["exception", "hang", "loss", "planned", "numerics"]
     culprits: tuple[int, ...]
     """Launch ranks."""
     text: str
@@ -162,6 +210,7 @@ class Cause(Record, frozen=True):
     """And from then until the slowest rank had left it."""
     has_optimizer: bool = False
     """So a spare knows that a ping ahead of the optimizer is not the first step."""
+    diagnosis: Diagnosis | None = None
 
 
 class Silence(Record, frozen=True):
@@ -350,6 +399,7 @@ class Row(Struct, frozen=True):
     replacements: int
     step: int | None
     idle: float | None
+    miscomputed: int = 0
 
 
 class Survey(Message, frozen=True):
@@ -403,6 +453,7 @@ class Plan(Message, frozen=True):
     score: Score = Score()
     census: Census | None = None
     """For the first rank and the last, so that the loss of one loses no record."""
+    replay: Replay = Replay()
     promotions: str = ""
     """This and the rest are for rank 0 alone."""
     speaker_was_lost: bool = False
@@ -469,6 +520,7 @@ class End(Message, frozen=True):
     gone: dict[int, Loss] = {}
     signature: str = ""
     """A rank whose exception has this signature raises it again."""
+    diagnosis: Diagnosis | None = None
 
 
 class Out(Message, frozen=True):

@@ -22,12 +22,15 @@ class ProgressTracker:
 
     def judge(self, cause: m.Cause, reports: Mapping[int, m.Report], lost: bool) -> m.End | None:
         """Word of progress, where there is any, settles it. Nothing counts until `accept`."""
-        rules, planned = self._rules, cause.kind == "planned"
+        searching = cause.kind != "loss" and any(report.searching for report in reports.values())
+        rules, planned = self._rules, cause.kind in ("planned", "numerics") or searching
         before = next((report.score for report in reports.values()), self.score)
         score = _score(before, reports, lost or planned, rules)
         self.next_score = score = replace(score, planned=before.planned + planned)
         streaks = {} if score.best != before.best and not score.without_progress else self._streaks
         self._next_streaks = {key: streaks.get(key, 0) + 1 for key in _signatures(cause, reports)}
+        if searching or cause.kind == "numerics":  # These experiments have bounds of their own.
+            self._next_streaks = dict(streaks)
         if 0 < rules.most_without_progress <= score.without_progress:
             count = score.without_progress
             text = f"{count} attempts in a row made no progress past step {score.best}"

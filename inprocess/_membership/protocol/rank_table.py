@@ -20,6 +20,8 @@ class RankTable:
     lost: dict[int, m.Loss]
     last_ranks: dict[int, int]
     former_hosts: dict[int, str]
+    exchanged: tuple[int, int] | None = None
+    """Two processes that hold each other's places for one replay. No policy learns of it."""
 
     @classmethod
     def of(cls, view: m.View) -> "RankTable":
@@ -29,16 +31,26 @@ class RankTable:
             rank: placement for placement, rank in enumerate(order[: view.active])
         }
         active, former = set(order[: view.active]), dict(view.former_hosts)
-        return cls(order, active, peers, dict(view.keys), dict(view.lost), placements, former)
+        keys, lost = dict(view.keys), dict(view.lost)
+        return cls(order, active, peers, keys, lost, placements, former, view.exchanged)
 
     def view(self) -> m.View:
         keys = {rank: keys for rank, keys in self.keys.items() if any(keys)}
         peers = tuple(self.peers[rank] for rank in self.order)
         spares = self.order[len(self.active) :]
         placements = {rank: self.last_ranks[rank] for rank in spares if rank in self.last_ranks}
+        lost, former = dict(self.lost), dict(self.former_hosts)
         return m.View(
-            peers, len(self.active), keys, dict(self.lost), placements, dict(self.former_hosts)
+            peers, len(self.active), keys, lost, placements, former, exchanged=self.exchanged
         )
+
+    def exchange(self, pair: tuple[int, int] | None) -> None:
+        """Undoes the last exchange, and makes that of `pair`."""
+        for first, second in filter(None, [self.exchanged, pair]):
+            other = {first: second, second: first}
+            self.order = [other.get(rank, rank) for rank in self.order]
+            self.active = {other.get(rank, rank) for rank in self.active}
+        self.exchanged = pair
 
     def holders(self) -> dict[int, int]:
         """The newest process of each launch rank, in the place of the oldest."""

@@ -30,6 +30,7 @@ def rows(election: Election, ledger: Ledger, alive: Mapping[int, m.Alive]) -> tu
             replacements=entry.replacements,
             step=word.step if word else None,
             idle=round(word.idle, 3) if word and word.idle < m.LONGEST_IDLE else None,
+            miscomputed=entry.miscomputed,
         )
 
     return tuple(map(row, sorted(holders.keys() | hosts.keys())))

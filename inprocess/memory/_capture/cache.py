@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from inprocess._torch import tensors
-from inprocess.memory._capture.records import Generation, LocalState, Metadata
+from inprocess.memory._capture.records import Generation, LocalState, Metadata, Share
 from inprocess.memory._capture.snapshot import Pool, Snapshot
 
 
@@ -30,6 +30,8 @@ class SnapshotCache:
         self.updated = False
         self.needs_copies = False
         """The loop does what makes the guarded mode unsafe."""
+        self.dropped = ""
+        """Why the newest weights were given up, until an attempt has resumed without them."""
         self.writing: Writing | None = None
         self.pool = Pool()
         self._snapshots: dict[tuple[Generation, int], Snapshot] = {}
@@ -74,6 +76,14 @@ class SnapshotCache:
             unwanted = generation.step <= last and generation.step not in keep
             if unwanted and (generation.attempt, rank) == owner:
                 self.pool.give(self._snapshots.pop((generation, rank), None))
+
+    def drop_weights(self, unwanted: Callable[[Metadata, Share], bool]) -> None:
+        """Lets go of the weights of some shares, and keeps the rest of their snapshots."""
+        for snapshot in self.snapshots():
+            if gone := {s for s in snapshot.shares() if unwanted(snapshot.metadata, s)}:
+                entries, weights = snapshot.entries, snapshot.weights.items()
+                snapshot.weights = {p: w for p, w in weights if entries[p].share not in gone}
+                snapshot.watch = None
 
     def kept_bytes(self) -> int:
         """How much of the GPU's memory it holds."""

@@ -77,7 +77,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         """Alike on all ranks. A checkpoint that a fault cut short is made up for at once."""
         before, self._asked = self._asked, step
-        return step // self._every > before // self._every
+        return bool(self.directory) and step // self._every > before // self._every
 
     def save(
         self, snapshot: Snapshot, theirs: set[Share], objects: Objects, leaves: Leaves

@@ -1,5 +1,7 @@
 """Finds out, with the other ranks, which of them are replicas of each other."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from inprocess.memory._capture.records import Family, Share
@@ -16,6 +18,8 @@ class Survey(NamedTuple):
     """Whether the ranks that hold one share have the same values of it."""
     needs_copies: bool
     """Whether any rank does."""
+    outvoted: dict[int, set[Share]]
+    """The shares in which each rank differs from the majority. Empty if some share has none."""
 
 
 def survey(peers: Peers, snapshot: Snapshot, needs_copies: bool) -> Survey:
@@ -27,4 +31,19 @@ def survey(peers: Peers, snapshot: Snapshot, needs_copies: bool) -> Survey:
         [[share for share, _ in pairs] for pairs, _ in answers],
         len(sums) == len({share for share, _ in sums}),
         any(needs for _, needs in answers),
+        outvoted([pairs for pairs, _ in answers]),
     )
+
+
+def outvoted(sums: Sequence[Sequence[tuple[Share, int]]]) -> dict[int, set[Share]]:
+    """Takes each rank's checksums. A majority is more than half of the ranks that hold a share."""
+    votes = Counter(pair for pairs in sums for pair in pairs)
+    holders = Counter(share for pairs in sums for share, _ in pairs)
+    winners = {share: crc for (share, crc), count in votes.items() if 2 * count > holders[share]}
+    if len(winners) < len(holders):
+        return {}
+    found: dict[int, set[Share]] = defaultdict(set)
+    for rank, pairs in enumerate(sums):
+        for share in (share for share, crc in pairs if crc != winners[share]):
+            found[rank].add(share)
+    return dict(found)

@@ -29,6 +29,7 @@ class Inventory(Record, frozen=True):
     updated: bool
     fresh: dict[Path, int] | None
     """From the first replica: checksums of its local state, as the function has just built it."""
+    dropped: str = ""
 
 
 Source = tuple[int, Holding]

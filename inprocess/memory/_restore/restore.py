@@ -182,7 +182,13 @@ def _loss(search: Search, step: int) -> str:
     return "1 step was lost" if lost == 1 else f"{lost} steps were lost"
 
 
+def _dropped(search: Search) -> str:
+    return max(entry.dropped for entry in search.inventories)
+
+
 def _cause(search: Search) -> str:
+    if dropped := _dropped(search):
+        return dropped
     if search.best:
         return f"memory holds nothing newer than step {search.best.catalogue.generation.step}"
     verdicts = (verdict for find in search.finds for verdict in find.verdicts)
@@ -202,7 +208,11 @@ def _loss_message(search: Search, directory: Directory | None) -> str:
         if directory
         else "pass checkpoint_dir="
     )
+    advice = (
+        "With three replicas, two could outvote the third"
+        if _dropped(search)
+        else "Against faults in the update itself, pass snapshot=True"
+    )
     return (
-        f"{when}, {_cause(search)}. There is no checkpoint to fall back on: {fallback}. "
-        "Against faults in the update itself, pass snapshot=True."
+        f"{when}, {_cause(search)}. There is no checkpoint to fall back on: {fallback}. {advice}."
     )

@@ -124,7 +124,8 @@ class Search:
 def inventory(cache: SnapshotCache, host: str, fresh: LocalState | None = None) -> Inventory:
     sums = None if fresh is None else inference.checksums(fresh)
     holdings = [*map(_holding, cache.snapshots())]
-    return Inventory(host, holdings, cache.committed, cache.always_active, cache.updated, sums)
+    past = cache.committed, cache.always_active, cache.updated
+    return Inventory(host, holdings, *past, sums, cache.dropped)
 
 
 def _holding(snapshot: Snapshot) -> Holding:

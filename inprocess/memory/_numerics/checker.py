@@ -1,0 +1,126 @@
+"""Keeps a bad step from being applied, and finds the ranks on which it arose."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.ladder import MOST_SUSPECTS
+from inprocess._torch import finite, optimizers
+from inprocess._torch.backward import GradientHooks
+from inprocess.exception import RestartAbort
+from inprocess.memory._capture.objects import Objects
+from inprocess.memory._numerics.gradients import gradients_are_finite, parameters
+from inprocess.memory._numerics.replays import Replays
+from inprocess.memory._replication.peers import Peers
+
+_NOT_FINITE = "had gradients that were not finite"
+_MOST_TOTALS = 1 << 14
+
+
+class _Answer(NamedTuple):
+    """What one rank knows of a step."""
+
+    process: int
+    arose: str
+    """What went wrong before the reduction."""
+    problem: str
+    may_skip: bool
+
+
+class StepChecker:
+    """Checks the steps of one attempt.
+
+    The gradients that an optimizer is about to apply decide whether a step is bad. The sums of this
+    rank's own are read only then, to tell where it arose. The ranks vote before a step's first
+    update and, if the step has a copy to go back to, again before its commit.
+    """
+
+    def __init__(
+        self,
+        objects: Objects,
+        peers: Peers,
+        replays: Replays,
+        has_copies: Callable[[], bool],
+        check_attempt: Callable[[], None],
+        settle: Callable[[], None],
+    ) -> None:
+        """`check_attempt` raises if the attempt is ending. `settle` completes its copies."""
+        self._objects, self._peers, self._replays = objects, peers, replays
+        self._has_copies, self._check_attempt, self._settle = has_copies, check_attempt, settle
+        self._sees_updates = any(map(optimizers.takes_hooks, objects.optimizers.values()))
+        self._totals: list[Tensor] = []
+        self._problem, self._voted = "", False
+        self._hooks = GradientHooks(self._see)
+
+    def start(self) -> None:
+        self._hooks.watch(parameters(self._objects))
+        for module in self._objects.modules.values():
+            self._hooks.watch_unsharded(module)
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def reject(self, reason: str) -> None:
+        self._condemn(f"was rejected ({reason})")
+
+    def before_update(self, optimizer: Any, step: int) -> None:
+        scaled = getattr(optimizer, "found_inf", None) is not None  # A fused one skips by itself.
+        if not scaled and not gradients_are_finite(optimizers.parameters(optimizer)):
+            self._condemn(_NOT_FINITE)
+        if not self._voted:
+            self._vote(step, is_last=not self._has_copies())
+
+    def before_commit(self, step: int) -> None:
+        """An optimizer that made no update, as after a scaler's overflow, has applied nothing."""
+        if not self._sees_updates and not self._all_are_finite():
+            self._condemn(_NOT_FINITE)
+        if not self._voted:
+            self._vote(step, is_last=not self._has_copies())
+        if self._has_copies():
+            self._vote(step, is_last=True)
+        self._totals, self._voted = [], False
+
+    def _see(self, gradient: Tensor) -> None:
+        if not self._problem or not self._voted:  # After a bad update, every rank's are bad.
+            self._totals.append(finite.total(gradient))
+        if len(self._totals) > _MOST_TOTALS:
+            self._totals = [torch.tensor(0.0 if finite.are_finite(self._totals) else torch.nan)]
+
+    def _all_are_finite(self) -> bool:
+        return finite.are_finite(self._totals) and gradients_are_finite(parameters(self._objects))
+
+    def _condemn(self, problem: str) -> None:
+        self._check_attempt()  # An aborted collective leaves garbage.
+        if self._voted and not self._has_copies():
+            raise RestartAbort(
+                f"A step {problem} after its update had begun, which cannot be undone. Call "
+                "reject() before optimizer.step(), or pass snapshot=True to remember()."
+            )
+        self._problem = self._problem or problem
+
+    def _vote(self, step: int, is_last: bool) -> None:
+        self._voted = True
+        if self._peers.any(bool(self._problem)) or (is_last and self._replays.is_replaying(step)):
+            self._settle()
+            self._replays.conclude(_check(step, self._peers.gather(self._answer(), _Answer)))
+
+    def _answer(self) -> _Answer:
+        arose = "" if finite.are_finite(self._totals) else _NOT_FINITE
+        if self._problem not in ("", _NOT_FINITE):
+            arose = self._problem
+        self._check_attempt()
+        return _Answer(self._replays.process, arose, self._problem, self._replays.may_skip)
+
+
+def _check(step: int, answers: list[_Answer]) -> m.Check:
+    """If it arose on no rank, it did in the reduction or after, and all that have it are named."""
+    problems = {rank: answer.problem for rank, answer in enumerate(answers) if answer.problem}
+    if not problems:
+        return m.Check(step)
+    found = {rank: answer.arose for rank, answer in enumerate(answers) if answer.arose} or problems
+    ranks = {rank: answers[rank].process for rank in list(found)[:MOST_SUSPECTS]}
+    may_skip = all(answer.may_skip for answer in answers)
+    return m.Check(step, "bad", ranks, len(found) - len(ranks), found[min(found)], may_skip)

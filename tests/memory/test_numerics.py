@@ -1,0 +1,308 @@
+"""The ladder and the comparison of replicas, on real ranks."""
+
+import functools
+import json
+
+import attrs
+import pytest
+import torch
+import torch.distributed as dist
+from click.testing import CliRunner
+from torch import nn
+
+from inprocess.cli import main
+from inprocess.health_check import FaultCounter
+from inprocess.initialize import RetryController
+from tests.harness import die, throw, until
+from tests.memory.miscomputing import Course, history, verdicts, weights
+from tests.memory.training import with_spares
+
+soak = functools.partial(pytest.param, marks=pytest.mark.soak)
+STRICT = {
+    "initialize": RetryController(max_iterations=1),
+    "health_check": FaultCounter(max_rank_faults=0),
+    "max_no_progress_cycles": 1,
+}
+"""Limits that any restart would break, if it counted."""
+
+_clean = {}
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return tmp_path / "journal"
+
+
+@pytest.fixture
+def checked(run, journal):
+    """Three active ranks, and a spare if `size` is 4."""
+
+    def checked(course, size=4, **options):
+        options = {"check_numerics": True, **with_spares(3), **STRICT} | options
+        job = run(course, size, journal_dir=str(journal), **options)
+        assert not job.events("applied")
+        return job
+
+    return checked
+
+
+@pytest.fixture
+def clean(run):
+    def clean(course, size=3):
+        if (course, size) not in _clean:
+            _clean[course, size] = weights(run(course, size))
+        # A new DDP wrapper adds up its first gradients in another order.
+        return pytest.approx(_clean[course, size], rel=0, abs=1e-12)
+
+    return clean
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_one_off_nan_is_replayed(checked, clean, journal, kind):
+    job = checked(Course(kind, skip_after=1), inject="nan:rank=1,step=3")
+    assert weights(job) == clean(Course(kind))
+    assert not job.raised
+    assert verdicts(journal) == [("transient", 3, [1])]
+    assert job.output().count("the fault was transient") == 1
+    assert "Traceback" not in job.output()
+
+
+@pytest.mark.parametrize(
+    ("kind", "victim", "options"),
+    [
+        ("ddp", 0, {}),
+        ("fsdp", 1, {"every": 4}),
+        soak("ddp", 2, {"snapshot": True}),
+        soak("fsdp", 0, {}),
+    ],
+)
+def test_bad_process_gives_way_to_a_spare(checked, clean, journal, kind, victim, options):
+    course = Course(kind, skip_after=1, options=options)
+    job = checked(course, inject=f"nan:rank={victim},step=3,persist=on")
+    assert weights(job) == clean(Course(kind))
+    assert list(job.raised) == [victim]
+    assert "evicted for good" in job.raised[victim]
+    assert verdicts(journal) == [("hardware", 3, [victim])]
+    assert job.output().count("so it is evicted") == 1
+
+
+@pytest.mark.parametrize("kind", ["ddp", soak("fsdp")])
+def test_with_no_spare_two_ranks_change_places(checked, clean, journal, kind):
+    job = checked(Course(kind), 3, inject="nan:rank=1,step=3,persist=on")
+    assert [event["rank"] for event in job.events("resumed", 1)] == [1, 1, 0]
+    assert list(job.raised) == [1]
+    assert weights(job) == clean(Course(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "together", "poison"),
+    [
+        ("ddp", 4, 2, ((4, 1),)),
+        soak("fsdp", 3, 1, ((4, 0), (4, 2))),
+        soak("ddp", 3, 1, ((4, 0), (4, 1), (4, 2))),
+        soak("fsdp", 4, 3, ((4, 2),)),
+    ],
+)
+def test_bad_batch_is_skipped_and_evicts_nobody(
+    checked, clean, journal, kind, size, together, poison
+):
+    course = Course(kind, steps=5, together=together)
+    job = checked(attrs.evolve(course, poison=poison, skip_after=2), size)
+    assert weights(job) == clean(attrs.evolve(course, without=(4,)))
+    assert not job.raised
+    assert [verdict[:2] for verdict in verdicts(journal)] == [("data", 4 // together)]
+    assert history(journal).attempts[-1].started.active == (0, 1, 2)
+
+
+def test_bad_batch_that_may_not_be_skipped_ends_the_job(checked, journal):
+    job = checked(Course(poison=((4, 1),)))
+    assert job.codes == dict.fromkeys(range(4), 93)
+    assert "93: step 4 had gradients that were not finite on rank 1, whichever" in job.output()
+    assert verdicts(journal) == [("data", 4, [1])]
+    page = journal / "page.html"
+    printed = CliRunner().invoke(main, ["report", str(journal), "--html", str(page)]).output
+    for text in printed, page.read_text():
+        assert "Verdict" in text
+        assert "2 numerics" in text
+
+
+@pytest.mark.soak
+def test_model_that_fails_on_every_batch_does_not_skip_them_all(checked):
+    def spoil(me, call, memory, loader, loss):
+        return loss * (torch.nan if memory.step == 2 else 1)
+
+    job = checked(Course(spoil=spoil, skip_after=2), 1)
+    assert job.codes == {0: 93}
+    assert "32 replays got no further" in job.raised[0]
+
+
+@pytest.mark.parametrize("snapshot", [soak(False), True])
+def test_rejected_step_takes_the_same_ladder(checked, clean, journal, snapshot):
+    def spoil(me, call, memory, loader, loss):
+        loss = loss * (1e6 if me.rank == 1 and memory.step >= 2 else 1)
+        dist.all_reduce(everyones := loss.detach().clone())
+        if everyones > 100:
+            memory.reject("a spike")
+        return loss
+
+    job = checked(Course(spoil=spoil, options={"snapshot": snapshot}))
+    assert "step 2 was rejected (a spike) on ranks 0, 1, 2" in job.output()
+    assert verdicts(journal) == [("hardware", 2, [1])]
+    assert weights(job) == clean(Course())
+
+
+@pytest.mark.parametrize("fault", [die, soak(throw)])
+def test_other_fault_in_a_replay_evicts_no_good_rank(checked, clean, journal, fault):
+    def spoil(me, call, memory, loader, loss):
+        return fault() if (me.rank, call.iteration) == (0, 2) else loss
+
+    limits = {"initialize": None, "health_check": None, "max_no_progress_cycles": 3}
+    job = checked(Course(spoil=spoil), 5, inject="nan:rank=1,step=3,persist=on", **limits)
+    assert weights(job) == clean(Course())
+    assert verdicts(journal) == [("hardware", 3, [1])]
+
+
+def small(me, call, update, **remembered):
+    """Five steps on one rank. `update(memory, optimizer, loss)` ends each, but for the commit."""
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters(), fused=remembered.pop("fused", None))
+    memory = call.remember(model=model, optimizer=optimizer, **remembered)
+    while memory.step < 5:
+        optimizer.zero_grad()
+        update(memory, optimizer, model(torch.ones(2)).sum())
+        memory.commit()
+    return call.iteration, all(bool(p.isfinite().all()) for p in model.parameters())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_overflow_that_a_scaler_handles_is_no_fault(checked, fused):
+    def train(me, call):
+        def update(memory, optimizer, loss):
+            scaler.scale(loss * (torch.inf if memory.step == 2 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        return *small(me, call, update, scaler=scaler, fused=fused), scaler.get_scale()
+
+    assert checked(train, 1).returned == {0: [0, True, 4]}
+
+
+def test_nan_that_arises_after_the_reduction_is_found(checked, journal):
+    def train(me, call):
+        def update(memory, optimizer, loss):
+            loss.backward()
+            if (memory.step, call.iteration) == (2, 0):
+                optimizer.param_groups[0]["params"][0].grad[0, 1] = torch.inf
+            optimizer.step()
+
+        return small(me, call, update)
+
+    assert checked(train, 1).returned == {0: [1, True]}
+    assert verdicts(journal) == [("transient", 2, [0])]
+
+
+def test_update_by_hand_is_never_committed(checked):
+    def train(me, call):
+        memory = call.remember(model=(model := nn.Linear(2, 1)))
+        while memory.step < 5:
+            model(torch.ones(2)).sum().backward()
+            model.weight.data -= model.weight.grad
+            model.zero_grad()
+            memory.commit()
+        return call.iteration, bool(model.weight.isfinite().all())
+
+    assert checked(train, 1, inject="nan:rank=0,step=2").returned == {0: [1, True]}
+
+
+@pytest.mark.parametrize(
+    ("late", "options", "message"),
+    [
+        (False, {}, "needs the option check_numerics"),
+        (True, {"check_numerics": True}, "Call reject() before optimizer.step()"),
+        (False, {"check_numerics": True, "enabled": False}, "step 0 was rejected (why) on rank 0"),
+    ],
+)
+def test_step_that_cannot_be_replayed_is_an_error(run, late, options, message):
+    def update(memory, optimizer, loss):
+        late and optimizer.step()
+        memory.reject("why")
+
+    assert message in run(functools.partial(small, update=update), 1, **options).raised[0]
+
+
+def test_transient_fault_is_counted_in_the_ledger(jobs):
+    def train(me, call):
+        result = Course()(me, call)
+        me.log("trained")
+        me.await_event("asked")
+        return result
+
+    def counts():
+        answer = CliRunner().invoke(main, ["status", "--json", "--pid", str(job.pids[0])]).output
+        return [row["miscomputed"] for row in json.loads(answer)["ranks"]]
+
+    job = jobs.wrap(train, 2, check_numerics=True, inject="nan:rank=1,step=1; nan:rank=1,step=3")
+    job.await_event("trained", 2)
+    until(lambda: counts() == [0, 2])
+    job.log("asked")
+    assert sorted(job.wait().returned) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("victim", "options"), [(0, {}), soak(2, {"snapshot": True})], ids=["guarded", "snapshot"]
+)
+def test_flipped_weight_is_outvoted(checked, clean, journal, victim, options):
+    plan = f"bitflip:rank={victim},step=3"
+    job = checked(Course(options=options), inject=plan, replica_check_interval=2)
+    assert weights(job) == clean(Course())  # It was found before any gradient came of it.
+    assert not job.raised
+    assert verdicts(journal) == [("drift", 4, [victim])]
+    assert "different weights" not in job.output()
+
+
+def test_drift_that_a_restart_finds_is_no_layout(run, journal):
+    plan = "bitflip:rank=1,step=2; exception:rank=0,step=4"
+    job = run(Course(), inject=plan, replica_check_interval=50, journal_dir=str(journal))
+    assert weights(job)
+    assert verdicts(journal) == [("drift", 4, [1])]
+
+
+def test_process_that_keeps_drifting_is_evicted(checked, clean, journal):
+    job = checked(
+        Course(steps=8), inject="bitflip:rank=1,step=2,persist=on", replica_check_interval=1
+    )
+    assert verdicts(journal) == [("drift", 3, [1]), ("drift", 4, [1]), ("hardware", 5, [1])]
+    assert list(job.raised) == [1]
+    assert weights(job) == clean(Course(steps=8))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "interval", "options", "back_to"),
+    [
+        ("ddp", 2, 5, {"checkpoint_every": 2}, 2),
+        ("ddp", 2, 1, {"snapshot": True}, 3),
+        soak("hsdp", 4, 2, {"checkpoint_every": 2}, 2),
+    ],
+)
+def test_with_no_majority_the_job_goes_back(
+    run, clean, tmp_path, kind, size, interval, options, back_to
+):
+    if "checkpoint_every" in options:
+        options = options | {"checkpoint_dir": tmp_path / "saved"}
+    plan = "bitflip:rank=0,step=3"
+    job = run(Course(kind, options=options), size, inject=plan, replica_check_interval=interval)
+    assert [event["step"] for event in job.events("resumed", 0)] == [0, back_to]
+    assert weights(job) == clean(Course(kind), size)
+
+
+def test_with_no_majority_and_no_way_back_the_job_ends(run):
+    job = run(Course(), 2, inject="bitflip:rank=0,step=3", replica_check_interval=2)
+    assert "differed at step 4, with no majority. There is no checkpoint" in job.raised[0]
+
+
+@pytest.mark.soak
+def test_ranks_that_were_never_replicas_are_no_drift(run):
+    job = run(Course("halves"), 4, replica_check_interval=1)
+    assert "the ranks hold different weights" in job.output()
+    assert [result["iteration"] for result in job.returned.values()] == [0] * 4
