@@ -58,6 +58,7 @@ class Services:
     first_ping: Callable[[int | None], None] = lambda step: None
     await_device: Callable[[], bool] = lambda: False
     """Returns whether there is one."""
+    warming_up: bool = False
 
 
 class CallWrapper:
@@ -78,7 +79,11 @@ class CallWrapper:
         self._layout: Layout | None = None
         self._atomic = _Atomic(services.gate, services.await_device)
         self._groups = GroupMaker(
-            lambda: store.view("groups"), state.rank, store.world_size, services.adopt
+            lambda: store.view("groups"),
+            state.rank,
+            store.world_size,
+            services.adopt,
+            services.warming_up,
         )
 
     @property
@@ -95,6 +100,11 @@ class CallWrapper:
     def last_restart(self) -> Restart | None:
         """Why the attempt before ended; `None` in the first."""
         return self._services.last_restart()
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether this is the run of a spare under `warm_spares`, whose results are thrown away."""
+        return self._services.warming_up
 
     @property
     def store(self) -> "Store":
@@ -144,7 +154,7 @@ class CallWrapper:
             layout=layout or self._layout or services.layout or Layout(),
             snapshot=snapshot,
             every=every,
-            checkpoint_dir=checkpoint_dir,
+            checkpoint_dir=None if services.warming_up else checkpoint_dir,
             checkpoint_every=checkpoint_every,
         )
         memory = services.memory.remember(self, services.store, services.gate, objects, options)

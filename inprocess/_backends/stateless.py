@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from inprocess._backends.silent import SilentGroup
 from inprocess._torch import cuda
 
 _TIMEOUT = timedelta(minutes=30)
@@ -26,8 +27,14 @@ class GroupMaker:
     """
 
     def __init__(
-        self, store: Callable[[], dist.Store], rank: int, size: int, adopt: Adopt = operator.call
+        self,
+        store: Callable[[], dist.Store],
+        rank: int,
+        size: int,
+        adopt: Adopt = operator.call,
+        silent: bool = False,
     ) -> None:
+        self._silent = silent
         self._store, self._rank, self._size, self._adopt = store, rank, size, adopt
         self._made: Counter[tuple[int, ...]] = Counter()
 
@@ -42,6 +49,8 @@ class GroupMaker:
         name = f"stateless-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
         name += f"-{self._made[members]}"
         store, rank = dist.PrefixStore(name, self._store()), members.index(self._rank)
+        if self._silent:
+            return SilentGroup(name, rank, len(members))
         return self._adopt(functools.partial(_build, name, backend, store, rank, len(members)))
 
 

@@ -105,7 +105,8 @@ class Entry:
         store, timeouts = self._store.view("timeouts"), self._services.timeouts
         if limits.changed_at:
             store.set("state", json.dumps(timeouts.state_dict()))
-        self._store.barrier(self._services.config.barrier_timeout)
+        patience = self._services.config.barrier_timeout
+        self._store.barrier(patience, lambda: self._session.snapshot.extension.strength)
         if self._state.iteration and not limits.changed_at and store.check(["state"]):
             timeouts.load_state_dict(json.loads(store.get("state")))
 

@@ -14,7 +14,7 @@ from inprocess._watchdog.progress import Limit, Progress
 from inprocess._watchdog.watchdog import Watchdog
 
 GLANCE = 0.02
-_UNLIMITED, _LONGEST_LIMIT = 1e18, 1e17  # JSON has no infinity.
+UNLIMITED, _LONGEST_LIMIT = 1e18, 1e17  # JSON has no infinity.
 
 
 class TimeoutExtension:
@@ -75,7 +75,7 @@ class TimeoutExtension:
 
     def _giving(self) -> float:
         if self._progress.unprotected or self._progress.compiling or self._watchdog.debugging:
-            return _UNLIMITED
+            return UNLIMITED
         if not (limit := self._watchdog.own_limit()):
             return 0.0
         # A checkpoint has waits of its own. Elsewhere, a rank that waits would shield a hung one.
@@ -89,7 +89,7 @@ class TimeoutExtension:
         news, limit = self._session.snapshot, self._watchdog.limit()
         if news.stop or not (offered := news.extension.strength):
             return False
-        if offered == _UNLIMITED:
+        if offered == UNLIMITED:
             return True
         if self.is_waiting(self._interrupter.stack()):
             return offered > given

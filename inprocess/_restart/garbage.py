@@ -62,21 +62,22 @@ class Collector(Participant):
 
     def collect(self) -> None:
         gc.collect()
-        # A model that a global still holds would be pinned for good by a freeze.
-        if self._has_imported() and not _has_survivors(torch.nn.Module, dist.ProcessGroup):
+        # A model that a global still holds would be pinned for good by a freeze of everything.
+        if self._has_imported and not _has_survivors(torch.nn.Module, dist.ProcessGroup):
+            self._modules = len(sys.modules)
             gc.freeze()
+        self.freeze_imports()
 
     def freeze_imports(self) -> None:
-        """Freezes what new modules hold, while the function runs and its own objects are alive."""
-        if self._picks and self._has_imported():
-            found = _held_by_modules()
+        """Freezes what new modules hold, while the function's own objects may be alive."""
+        if self._picks and self._has_imported:
+            self._modules, found = len(sys.modules), _held_by_modules()
             self._imported |= found
             introspection.freeze(found)
 
+    @property
     def _has_imported(self) -> bool:
-        if many := self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING:
-            self._modules = len(sys.modules)
-        return many
+        return self._may_freeze and len(sys.modules) >= self._modules + _WORTH_FREEZING
 
 
 def _has_survivors(*kinds: type) -> bool:

@@ -1,7 +1,6 @@
 """The restart loop. `worker.py` lists the participants, in the order in which each phase runs."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,9 @@ from inprocess._membership.protocol import messages as m
 from inprocess._restart.attempt import Attempt
 from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
-from inprocess._restart.membership import Membership
+from inprocess._restart.membership import Agreed, Membership
 from inprocess._restart.participants import Participants
+from inprocess._restart.warm_up import WarmUp
 from inprocess.state import Mode, State
 
 
@@ -26,6 +26,7 @@ class RestartLoop:
     _hooks: Hooks
     _health: Health
     _new_attempt: Callable[[State, m.Plan, m.Start, float], Attempt]
+    _warm_up: WarmUp | None
     _attempt: Attempt | None = None
     _faults: int = 0
 
@@ -44,10 +45,10 @@ class RestartLoop:
 
     def _run_attempts(self) -> None:
         self._health.screen(self._state)
-        while agreed := self._membership.agree(self._state, self._attempt, self._health.probe):
+        while agreed := self._agree():
             attempt = self._begin(*agreed)
             # On a fault anywhere, the abort thread drains and aborts the participants meanwhile.
-            if attempt.run() and self._membership.all_returned(self._state):
+            if attempt.run() and self._all_returned(agreed):
                 break
             self._release(aborted=True)
             if not self._membership.verdict:
@@ -58,13 +59,35 @@ class RestartLoop:
         self._release(aborted=False)
         self._health.report_children()
 
-    def _begin(self, plan: m.Plan, start: m.Start) -> Attempt:
-        before, heard_at = None, time.monotonic()
+    def _agree(self) -> Agreed | None:
+        self._membership.arrive(self._state, self._attempt, self._health.probe)
+        if self._warm_up and not self._attempt and (job := self._membership.standby()):
+            self._get_warm(self._warm_up, job)
+        return self._membership.agree(self._attempt)
+
+    def _all_returned(self, agreed: Agreed) -> bool:
+        if self._warm_up:
+            plan, start, _ = agreed
+            job = m.Standby(start.address, start.port, plan.attempt, plan.active_world_size)
+            self._get_warm(self._warm_up, job)
+        return self._membership.all_returned(self._state)
+
+    def _get_warm(self, warm_up: WarmUp, job: m.Standby) -> None:
+        """Once, on a spare that has never been active."""
+        if (compiled := warm_up.fetch(job, self._membership.ends)) is not None:
+            self._warm_up = None
+            self._release(aborted=False)
+            warm_up.run(self._state, job, compiled, self._membership.represented)
+
+    def _begin(self, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
+        before = None
         if self._attempt:
             self._faults += plan.blamed
             before = self._state = attrs.evolve(self._state, fn_exception=None)
             self._attempt.conclude(plan)
         self._state = _placed(self._state, plan, self._faults)
+        if self._state.mode is Mode.ACTIVE:
+            self._warm_up = None
         self._participants.reset(before, self._state)
         self._participants.begin(self._state, (start.address, start.port))
         self._attempt = self._new_attempt(self._state, plan, start, heard_at)

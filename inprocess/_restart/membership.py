@@ -4,9 +4,12 @@ import contextlib
 import functools
 import importlib
 import logging
+import math
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import attrs
 
@@ -17,6 +20,7 @@ from inprocess._membership.transport.session import Session, Snapshot
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
 from inprocess._restart.attempt import Attempt
+from inprocess._restart.extension import UNLIMITED
 from inprocess._torch.stores import StoreHost
 from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
 from inprocess.rank_assignment import RankDiscarded
@@ -24,7 +28,7 @@ from inprocess.rank_assignment._chain import Keys
 from inprocess.state import Mode, State
 
 _QUIT_PATIENCE = 5.0
-_WARM_UP_AFTER = 3.0
+_IMPORT_AFTER, _GLANCE = 3.0, 0.02
 _ENDINGS = {
     "abort": RestartAbort,
     "stop": JobStopped,
@@ -32,6 +36,14 @@ _ENDINGS = {
     "timeout": TimeoutError,
 }
 _log = logging.getLogger("inprocess")
+
+
+class Agreed(NamedTuple):
+    """This worker's place in an attempt that has started, and when it heard so."""
+
+    plan: m.Plan
+    start: m.Start
+    heard_at: float
 
 
 @attrs.define(kw_only=True)
@@ -49,33 +61,69 @@ class Membership:
     _disconnect: Callable[[], None]
     _collect: Callable[[], None]
     _keys: Keys = ()
+    _arrived: bool = False
+    _answered: m.Plan | None = None
+    _agreed: Agreed | None = None
+    """A roster that came during a warm-up."""
 
     @property
     def verdict(self) -> m.Verdict | None:
         """How the job has ended for this worker, if it has."""
         return self._session.snapshot.verdict
 
-    def agree(
+    def arrive(
         self, state: State, last: Attempt | None, probe: Callable[[Callable[[], bool]], object]
-    ) -> tuple[m.Plan, m.Start] | None:
-        """Waits for the next roster. Returns `None` if it turns out that all had returned."""
-        if not self.verdict:
+    ) -> None:
+        """Asks for the next roster, unless that was done during a warm-up."""
+        if not self.verdict and not self._is_ahead:
             probe(self._is_first_of_host)
             if self._session.snapshot.applying and (error := self._sickness()):
                 raise error
             self._keys = self._policy_keys(state, self._keys)
-            if agreed := self._arrive(
-                m.Arrive(last.report() if last else m.Report(), self._keys, time.monotonic())
-            ):
-                return agreed
+            self._arrive(last.report() if last else m.Report())
+
+    def agree(self, last: Attempt | None) -> Agreed | None:
+        """Waits for the next roster. Returns `None` if it turns out that all had returned."""
+        agreed, self._agreed = self._agreed, None
+        if not self.verdict and (agreed := agreed or self._await_roster()):
+            return agreed
         self._obey_verdict(last)
         return None
 
+    def standby(self) -> m.Standby | None:
+        """For a replacement that has arrived: the attempt that is running without it, if any."""
+        news = self._session.wait(lambda s: s.plan or _ending(s) or s.standby)
+        return news if isinstance(news, m.Standby) else None
+
+    def ends(self, within: float) -> bool:
+        """Whether the attempt ends in that time."""
+        return bool(self._session.wait(_ending, within))
+
+    @contextlib.contextmanager
+    def represented(self, needed: Callable[[], None]) -> Iterator[None]:
+        """Has a thread take this spare through restarts, so that none waits for the block.
+
+        It calls `needed` if the spare is promoted, or the job ends.
+        """
+        over = threading.Event()
+        thread = threading.Thread(
+            target=self._represent, args=(over, needed), name="inprocess-spare", daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+            self._session.say(m.Extend(0))
+
     def all_returned(self, state: State) -> bool:
         """Waits for the end of an attempt in which this worker has done its part."""
+        if self._is_ahead:
+            return False
         if state.mode is Mode.ACTIVE:
             self._session.say(m.Returned())
-        elif not self._session.wait(_ending, _WARM_UP_AFTER):
+        elif not self.ends(_IMPORT_AFTER):
             # Torch's first optimizer or DDP imports this, which would add seconds to a promotion.
             with contextlib.suppress(Exception):  # The function may never need it.
                 importlib.import_module("torch._dynamo")
@@ -114,18 +162,40 @@ class Membership:
             self._reporter.job_ended(state.iteration, verdict)
         self._disconnect()
 
-    def _arrive(self, arrival: m.Arrive) -> tuple[m.Plan, m.Start] | None:
-        answered = self._session.snapshot.plan
-        self._session.say(arrival)
-        while news := self._session.wait(functools.partial(_news, answered)):
-            if news.verdict or not (answered := news.plan):
+    @property
+    def _is_ahead(self) -> bool:
+        """Whether this worker has arrived for a roster that the loop has yet to take."""
+        return self._arrived or self._agreed is not None
+
+    def _arrive(self, report: m.Report) -> None:
+        self._answered, self._arrived, self._agreed = self._session.snapshot.plan, True, None
+        self._session.say(m.Arrive(report, self._keys, time.monotonic()))
+
+    def _await_roster(self, timeout: float = math.inf) -> Agreed | None:
+        while news := self._session.wait(functools.partial(_news, self._answered), timeout):
+            if news.verdict or not (plan := news.plan):
                 break
             if news.start:
-                if answered.rank != 0:
+                if plan.rank != 0:
                     self._store_host.close()
-                return answered, news.start
-            self._session.say(m.Ready(answered.serial, self._store_host.open()))
+                self._arrived = False
+                return Agreed(plan, news.start, time.monotonic())
+            self._session.say(m.Ready(plan.serial, self._store_host.open()))
+            self._answered = plan
         return None
+
+    def _represent(self, over: threading.Event, needed: Callable[[], None]) -> None:
+        with contextlib.suppress(Exception):  # The loop goes on from here, and meets it again.
+            while not over.is_set() and not self.verdict:
+                if self._arrived:
+                    self._agreed = agreed = self._await_roster(_GLANCE)
+                    if agreed and agreed.plan.rank < agreed.plan.active_world_size:
+                        # The others must wait for an import or a compilation that is under way.
+                        self._session.say(m.Extend(UNLIMITED))
+                        break
+                elif self.ends(_GLANCE) and not self.verdict:
+                    self._arrive(m.Report())
+        needed()
 
     def _obey_verdict(self, last: Attempt | None) -> None:
         if isinstance(verdict := self.verdict, m.Out):

@@ -31,6 +31,7 @@ from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.entry import Entry, Function
 from inprocess._restart.extension import TimeoutExtension
 from inprocess._restart.garbage import Collector
+from inprocess._restart.handover import Handover
 from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.loop import RestartLoop
@@ -42,6 +43,7 @@ from inprocess._restart.safe_points import SafePoints
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
 from inprocess._restart.user_resets import UserResets
+from inprocess._restart.warm_up import WarmUp
 from inprocess._torch import cuda
 from inprocess._torch.compiler import CompiledCode
 from inprocess._torch.ddp import DdpWrappers
@@ -90,6 +92,7 @@ class _Worker:
     """
 
     def __init__(self, setup: Setup, function: Function, stack: contextlib.ExitStack) -> None:
+        bare = function  # A warm-up is neither verified nor given faults.
         if plan := os.environ.get(VERIFY):
             setup, function = self._verified(plan, setup, function)
         self._setup, self._config, self._function, self._stack = (
@@ -130,7 +133,7 @@ class _Worker:
                     self._me, self._interrupter, self._reporter, self._monitor, self._is_running
                 )
             )
-        self.loop = self._build_loop()
+        self.loop = self._build_loop(bare)
 
     def _verified(self, plan: str, setup: Setup, function: Function) -> tuple[Setup, Function]:
         from inprocess._verification.verifier import Verifier
@@ -171,6 +174,8 @@ class _Worker:
         stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
         self._compilations = CompilationWatch(optional, stack, min(0.5, self._watchdog.soft / 8))
         stack.callback(self._groups.close)
+        self._handover = Handover(lambda: self._steps.has_stepped)
+        stack.callback(self._handover.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
         self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
         # A job of one rank gets a new id for each call.
@@ -193,6 +198,7 @@ class _Worker:
             Loaders(patches, lambda: interrupter.inside),
             resets,  # Torch's caches, and the frameworks'.
             CompiledCode(patches, stack),
+            self._handover,
             UserResets(),
             self._collector,  # From here on, the function's objects are gone unless they leaked.
             SurvivingWeights(cache),
@@ -234,7 +240,7 @@ class _Worker:
         if self._reporter.cycles:
             self._environment.set({"NVRX_CURRENT_CYCLE_INFO": self._reporter.cycles.link})
 
-    def _build_loop(self) -> RestartLoop:
+    def _build_loop(self, function: Function) -> RestartLoop:
         def policy_keys(state: State, keys: Keys) -> Keys:
             ask = functools.partial(self._setup.rules.chain.keys, state, keys)
             return self._hooks.call_alone("rank_assignment", ask)
@@ -255,8 +261,22 @@ class _Worker:
         )
         state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
         health = Health(self._hooks, self._monitor, self._leftovers, self._status_file)
+        warm_up = None
+        if self._config.warm_spares:
+            warm_up = WarmUp(
+                me=self._me,
+                setup=self._setup,
+                function=function,
+                participants=self._participants,
+                stores=self._stores,
+                handover=self._handover,
+                optimizers=self._optimizers,
+                steps=self._steps,
+                compilations=self._compilations,
+                open_scope=self._abort_thread.scope,
+            )
         return RestartLoop(
-            state, membership, self._participants, self._hooks, health, self._new_attempt
+            state, membership, self._participants, self._hooks, health, self._new_attempt, warm_up
         )
 
     def _new_attempt(self, state: State, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
@@ -292,6 +312,8 @@ class _Worker:
         )
         clock = OutageClock(plan.cause, start, heard_at, self._recovered)
         self._steps.follow(scope.progress, clock)
+        if self._config.warm_spares:
+            self._handover.offer()
         entry = Entry(
             state=state,
             scope=scope,

@@ -32,6 +32,12 @@ def drop_placed_code(dynamo: Any) -> None:
         dynamo.compiled_autograd.reset()
 
 
+def forget_warm_up() -> None:
+    """What was traced with groups that talk to nobody is not right on any rank."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        drop_placed_code(dynamo)
+
+
 def _compiled() -> list[CodeType]:
     frames = sys.modules.get(_FRAMES)
     refs = frames.input_codes.seen if frames else ()

@@ -136,19 +136,23 @@ class AttemptStore(JobStore):
             )
         return self._client
 
-    def barrier(self, timeout: float | None) -> None:
+    def barrier(self, timeout: float | None, extended: Callable[[], object] = bool) -> None:
+        """Waits for all ranks, for `timeout` and again for as long as `extended()` holds then."""
         store = self.view("entry")
         store.set(str(self.rank), "")
         if store.add("count", 1) == self.world_size:
             store.set("open", "")
             return
-        began = time.monotonic()
-        try:
-            store.wait(["open"], timedelta(seconds=timeout or FOR_EVER))
-            return
-        except dist.DistStoreError:
-            if timeout is None or time.monotonic() - began < timeout:
-                raise
+        while True:
+            began = time.monotonic()
+            try:
+                store.wait(["open"], timedelta(seconds=timeout or FOR_EVER))
+                return
+            except dist.DistStoreError:
+                if timeout is None or time.monotonic() - began < timeout:
+                    raise
+            if not extended():
+                break
         late = [rank for rank in range(self.world_size) if not store.check([str(rank)])]
         raise dist.DistStoreError(
             f"{_text.ranks(late)} did not get through initialize and health_check "

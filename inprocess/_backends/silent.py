@@ -1,0 +1,60 @@
+"""Process groups that talk to nobody, for a spare that warms up."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from inprocess._torch.patches import Patches
+
+_NATIVE: Any = torch._C._distributed_c10d
+
+
+class SilentGroup(dist.ProcessGroup):
+    """Ends each collective at once. Sums and gathers act as if all ranks had given the same."""
+
+    def __init__(self, name: Any, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        fake, kind = _NATIVE.FakeProcessGroup._create_internal(rank, size), self.BackendType.CUSTOM
+        self._set_default_backend(kind)
+        for device in ("cpu", "cuda"):
+            self._register_backend(torch.device(device), kind, fake)
+        self._set_group_name(name)
+
+    def allreduce(self, tensors: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """DDP waits for a future, which the work of torch's fake back end lacks."""
+        tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+        if opts is None or getattr(opts, "reduceOp", opts) == dist.ReduceOp.SUM:
+            for tensor in tensors:
+                tensor.detach().mul_(True if tensor.dtype is torch.bool else self.size())
+        future = torch.futures.Future[Any]()
+        future.set_result(tensors)
+        return _NATIVE._create_work_from_future(future)
+
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def install(patches: Patches) -> None:
+    """Has torch make silent groups. These hooks must come last, so that no back end sees any."""
+    patches.add(c10d, "_new_process_group_helper", _new_group)
+    for module in (dist, c10d):  # They would unpickle memory that nobody has written.
+        patches.add(module, "broadcast_object_list", lambda *given: None)
+
+
+def _new_group(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    size, rank, members, backend, store, *rest = args
+    if members and dist.get_rank() not in members:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    name, world = rest[0] if rest else kwargs["group_name"], c10d._world
+    group, tag = SilentGroup(name, rank, size), kwargs.get("pg_tag")
+    group._set_group_desc(kwargs.get("group_desc") or "undefined")
+    world.pg_map[group] = backend, store
+    world.pg_names[group] = name
+    world.pg_backend_config[group] = str(c10d.BackendConfig(backend))
+    world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{name}"
+    for each in [world.pg_to_tag[group], *([] if tag else [""])]:
+        world.tags_to_pg.setdefault(each, []).append(group)
+    c10d._register_process_group(name, group)
+    return group, store

@@ -1,0 +1,217 @@
+"""Spares that run the function up to its first step while they wait."""
+
+import random
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import inprocess
+from inprocess._restart import warm_up
+from inprocess.rank_assignment import FillGaps, MaxActiveWorldSize
+from tests._restart.test_replacement import Cluster
+from tests.harness import die, throw, until, wrapped
+from tests.stacks.course import isolated
+
+WARM = {"warm_spares": True, "rank_assignment": [FillGaps(), MaxActiveWorldSize(2)]}
+
+
+def note_end(me):
+    """Logs when a warm-up is over and cleared away."""
+    run = warm_up.WarmUp.run
+    warm_up.WarmUp.run = lambda *args: [run(*args), me.log("warmed")]
+    return {}
+
+
+def step(call):
+    """What shows the spares that rank 0 is under way."""
+    call.ping()
+    call.ping()
+
+
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp2", marks=pytest.mark.soak)])
+@isolated
+def test_warm_spare_compiles_nothing_and_the_weights_are_those_of_a_clean_run(jobs, layout):
+    from torch.distributed.fsdp import fully_shard
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(1)
+        return graph
+
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # For its imports.
+
+    def train(me, call, faulty):
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 2))
+        model = torch.compile(model, backend=backend)
+        model = nn.parallel.DistributedDataParallel(model) if layout == "ddp" else model
+        model = fully_shard(nn.Sequential(model)) if layout == "fsdp2" else model
+        optimizer = torch.optim.AdamW(model.parameters())
+        folder = me.folder / "checkpoints"
+        memory = call.remember(model=model, optimizer=optimizer, checkpoint_dir=folder)
+        me.log("entered", warming=call.warming_up, step=memory.step, graphs=len(graphs))
+        for index in range(memory.step, 6):
+            optimizer.zero_grad()
+            model(torch.rand(3, 4) + dist.get_rank()).square().mean().backward()
+            optimizer.step()
+            memory.commit()
+            if faulty and index == 2 and not call.iteration:
+                me.await_event("warmed")
+                me.strike(call, die, victim=0)
+        me.log("done", graphs=len(graphs))
+        weights = [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
+        return [weight.tolist() for weight in weights]
+
+    clean = jobs.wrap(lambda me, call: train(me, call, False), 2).wait()
+    job = jobs.wrap(lambda me, call: train(me, call, True), 3, hooks=note_end, **WARM).wait()
+    assert job.returned[1] == job.returned[2] == clean.returned[0]
+    warming, promoted = job.events("entered", 2)
+    assert (warming["warming"], warming["step"], promoted["warming"]) == (True, 0, False)
+    assert promoted["graphs"] == job.events("done", 2)[0]["graphs"] > 0
+    assert job.output().count("inprocess:") == 1
+
+
+@isolated
+def test_warm_up_writes_nothing_and_leaves_nothing(jobs):
+    import torch.distributed.checkpoint as dcp
+    from torch import save
+
+    model = nn.Linear(2, 1)
+    optimizer, weights = torch.optim.SGD(model.parameters(), 1), model.weight.tolist()
+    draws = [
+        torch.rand(1, generator=torch.Generator().manual_seed(1)).item(),
+        random.Random(1).random(),
+    ]
+
+    def train(me, call):
+        seen = [model.weight.tolist(), model.weight.grad, [torch.rand(1).item(), random.random()]]
+        if call.iteration:
+            return seen
+        dist.init_process_group("gloo")
+        if call.warming_up:
+            save(model, me.folder / "saved")
+            dcp.save({"model": model}, checkpoint_id=me.folder / "saved")
+            dcp.async_save({"model": model}, checkpoint_id=me.folder / "saved").result()
+            dist.broadcast_object_list([None])
+            dist.all_gather_object([None] * 2, "same")
+            dist.barrier(dist.new_group([1]))
+            dist.all_reduce(total := torch.ones(1), group=call.stateless_group([0, 1]))
+            me.log("warming", rank=dist.get_rank(), total=total.item())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        me.await_event("warmed")
+        me.strike(call, die, victim=0)
+        return dist.barrier()
+
+    def hooks(me):
+        torch.manual_seed(1)
+        random.seed(1)
+        return note_end(me)
+
+    job = jobs.wrap(train, 3, hooks=hooks, **WARM).wait()
+    assert job.returned[2] == [weights, None, draws]
+    assert [(event["rank"], event["total"]) for event in job.events("warming")] == [(1, 2)]
+    assert not (job.folder / "saved").exists()
+
+
+@pytest.mark.parametrize("ending", ["promotion", "completion"])
+def test_nothing_waits_for_the_end_of_a_warm_up(run, ending):
+    """The first restart passes it by."""
+
+    def train(me, call):
+        if call.warming_up:
+            me.log("warming")
+            until(lambda: False)
+        me.up(call)
+        step(call)
+        me.await_event("warming")
+        me.strike(call, throw)
+        if ending == "promotion":
+            me.strike(call, die, victim=0, iteration=1)
+        dist.barrier()
+
+    job = run(train, 3, **WARM)
+    assert job.completed([2, 1], 2) if ending == "promotion" else job.completed([0, 1], 1, [2])
+    assert len(job.events("warming")) == 1
+    assert "cold" not in job.output()
+
+
+def test_others_wait_for_an_import_that_a_promotion_cannot_interrupt(run, tmp_path):
+    (tmp_path / "slow_module.py").write_text(
+        "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end: time.sleep(0.01)"
+    )
+
+    def train(me, call):
+        if call.warming_up:
+            sys.path.insert(0, str(tmp_path))
+            me.log("warming")
+            __import__("slow_module")
+        me.up(call)
+        step(call)
+        me.await_event("warming")
+        me.strike(call, die)
+        dist.barrier()
+
+    assert run(train, 3, barrier_timeout=2, **WARM).completed([0, 2])
+
+
+@pytest.mark.parametrize(
+    ("failure", "why"),
+    [
+        (lambda me: 1 / 0, "ZeroDivisionError"),
+        (lambda me: sys.exit(3), "SystemExit"),
+        (lambda me: dist.FileStore(str(me.folder / "store")), "could reach the job"),
+        (lambda me: inprocess.current().store.get("from rank 0"), "made no progress"),
+    ],
+    ids=["raises", "exits", "own store", "hangs"],
+)
+def test_spare_whose_warm_up_fails_stays_cold(run, failure, why):
+    def train(me, call):
+        if call.warming_up:
+            failure(me)
+        me.up(call)
+        step(call)
+        with call.disable_hang_protection():
+            me.await_event("warmed")
+        me.strike(call, die)
+        dist.barrier()
+
+    job = run(train, 3, hooks=note_end, soft_timeout=1.5, hard_timeout=30, **WARM)
+    assert job.completed([0, 2])
+    assert job.output(2).count("stays a cold spare") == 1
+    assert why in job.output(2)
+
+
+def test_spare_runs_nothing_unless_asked(run):
+    def train(me, call):
+        me.log("entered")
+        step(call)
+
+    job = run(train, 3, rank_assignment=MaxActiveWorldSize(2))
+    assert {event["who"] for event in job.events("entered")} == {0, 1}
+
+
+def test_replacement_warms_up_with_no_restart(jobs):
+    def main(me, steps, **options):
+        def train(me, call):
+            me.log("warming" if call.warming_up else "entered")
+            step(call)
+            return steps(me, call)
+
+        return wrapped(me, train, **options, **note_end(me))
+
+    cluster = Cluster(jobs, 3, main, **WARM)
+    cluster.job.await_event("warmed")
+    cluster.kill(1)
+    cluster.await_attempt(1, 2)
+    cluster.replace(1)
+    cluster.job.await_event("warmed", who=1)
+    cluster.kill(0)
+    cluster.await_attempt(2, 2)
+    assert cluster.finish().completed([1, 2], 2)
+    assert [event["who"] for event in cluster.job.events("warming")] == [2, 1]
