@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import sys
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
@@ -68,11 +69,61 @@ def _passes(
         handlers = node.handlers if _spans(node.body, line) else []
         handlers = [handler for handler in handlers if _may_catch(handler, kind, names)]
         cleanup = [*node.finalbody, *handlers]
-        if _jumps(cleanup) or not all(isinstance(h.body[-1], ast.Raise) for h in handlers):
+        if _jumps(cleanup) or not all(_ends_by_raising(h.body, names) for h in handlers):
             return False, None
-        if any(isinstance(inner, ast.Raise) and inner.exc for inner in _walk(cleanup)):
+        if any(_raises_another(part, names) for part in cleanup):
             kind = None
     return True, kind
+
+
+def _ends_by_raising(body: list[ast.stmt], names: Names) -> bool:
+    """Whether no path reaches the end of `body`."""
+
+    def raises(node: ast.stmt) -> bool:
+        match node:
+            case ast.If():
+                return all(_ends_by_raising(part, names) for part in (node.body, node.orelse))
+            case ast.With():
+                passes = all(_lets_through(item.context_expr, names) for item in node.items)
+                return passes and _ends_by_raising(node.body, names)
+            case ast.Try():
+                parts = [node.body + node.orelse, *(handler.body for handler in node.handlers)]
+                in_all = all(_ends_by_raising(part, names) for part in parts)
+                return in_all or _ends_by_raising(node.finalbody, names)
+        return _is_failing_exit(node, names) or (
+            isinstance(node, ast.Raise) and not _may_be_exit(node.exc, names)
+        )
+
+    return any(map(raises, body))
+
+
+def _raises_another(part: ast.AST, names: Names) -> bool:
+    """`except Exception as error: raise error` does not."""
+    own = part.name if isinstance(part, ast.ExceptHandler) else None
+    inside = list(_walk([part]))
+    if any(
+        isinstance(n, ast.Name) and n.id == own and isinstance(n.ctx, ast.Store) for n in inside
+    ):
+        own = None
+    raised = [node.exc for node in inside if isinstance(node, ast.Raise) and node.exc]
+    other = any(not (isinstance(value, ast.Name) and value.id == own) for value in raised)
+    return other or any(_is_failing_exit(node, names) for node in inside)
+
+
+def _is_failing_exit(node: ast.AST, names: Names) -> bool:
+    """Whether it is as `sys.exit(1)`. With code 0, the function would count as having returned."""
+    match node:
+        case ast.Expr(ast.Call(callee, [ast.Constant(code)])) if code:
+            return _look_up(callee, names) is sys.exit
+        case ast.Raise(ast.Call(callee, [ast.Constant(code)])) if code:
+            return _look_up(callee, names) is SystemExit
+    return False
+
+
+def _may_be_exit(raised: ast.expr | None, names: Names) -> bool:
+    callee = raised.func if isinstance(raised, ast.Call) else raised
+    kind = callee and _look_up(callee, names)
+    return isinstance(kind, type) and issubclass(kind, SystemExit)
 
 
 def _may_catch(handler: ast.ExceptHandler, kind: type | None, names: Names) -> bool:
@@ -116,7 +167,15 @@ def _look_up(expression: ast.expr, names: Names) -> object:
 
 
 def _jumps(nodes: Iterable[ast.AST]) -> bool:
-    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in _walk(nodes))
+    """Whether a `return`, or a `break` or `continue` of some loop around them, is among these."""
+    inside = list(_walk(nodes))
+    bodies = (node.body for node in inside if isinstance(node, ast.For | ast.While))
+    looped = {node for body in bodies for node in _walk(body)}
+    return any(
+        isinstance(node, ast.Return)
+        or (isinstance(node, ast.Break | ast.Continue) and node not in looped)
+        for node in inside
+    )
 
 
 def _spans(body: list[Any], line: int) -> bool:

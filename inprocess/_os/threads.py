@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from inprocess._os import clock
 from inprocess.exception import TimeoutError
 
 T = TypeVar("T")
@@ -17,9 +18,9 @@ _SLICE = 0.02
 
 def poll(condition: Callable[[], object], timeout: float, longest_pause: float = 0.01) -> bool:
     """Returns whether `condition` came to hold in time. It takes no lock, as an `Event` would."""
-    began = time.monotonic()
+    began = clock.now()
     while not condition():
-        if (waited := time.monotonic() - began) >= timeout:
+        if (waited := clock.now() - began) >= timeout:
             return False
         time.sleep(min(0.0005 + waited / 10, longest_pause))
     return True
@@ -43,12 +44,12 @@ def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: 
         finally:
             done.release()
 
-    left, looked = math.inf if timeout is None else timeout, time.monotonic()
+    left, looked = math.inf if timeout is None else timeout, clock.now()
     thread = threading.Thread(target=run, name=_NAME, daemon=True)
     thread.start()
     # Not `join`: interrupted, it can mark a thread that still runs as ended.
     while not done.acquire(timeout=_SLICE):
-        before, looked = looked, time.monotonic()
+        before, looked = looked, clock.now()
         left -= min(looked - before, 2 * _SLICE if fair else math.inf)
         if left <= 0:
             raise TimeoutError(f"{what} did not finish within {timeout:g} s.")
@@ -59,10 +60,10 @@ def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: 
 
 def await_abandoned(timeout: float) -> None:
     """Waits for abandoned calls: one that returns while Python exits aborts the process."""
-    deadline = time.monotonic() + timeout
+    deadline = clock.now() + timeout
     for thread in threading.enumerate():
         if thread.name == _NAME and thread.is_alive():
-            thread.join(max(0.0, deadline - time.monotonic()))
+            thread.join(max(0.0, deadline - clock.now()))
 
 
 class Background:

@@ -21,6 +21,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     joined: bool = False
     job_address: JobAddress | None = None
     preemption: int = 0
+    terminated: bool = False
+    """It handled a SIGTERM in the last call, so a function that returned may not be done."""
     seen: tuple[str, ...] = ()
     """The devices and links that were once up."""
 

@@ -1,6 +1,5 @@
 """What the abort thread does when an attempt ends, while the function may still be blocked."""
 
-import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -11,6 +10,7 @@ from inprocess._diagnostics.blame import Evidence
 from inprocess._diagnostics.propagation import will_escape
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.session import Session
+from inprocess._os import clock
 from inprocess._restart.extension import GLANCE, TimeoutExtension
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.participants import Participants
@@ -54,11 +54,11 @@ class AttemptAbortHandler(AbortHandler):
             self._session.say(m.Quit("was interrupted (KeyboardInterrupt)"))
         else:
             self._report_stall()
-        deadline = time.monotonic() + (self._config.soft_timeout or LONGEST_CLEAN_UP)
+        deadline = clock.now() + (self._config.soft_timeout or LONGEST_CLEAN_UP)
 
         def patient() -> bool:
             self._extension.review()
-            return not (self._scope.stalled or self._scope.ctrl_c) and time.monotonic() < deadline
+            return not (self._scope.stalled or self._scope.ctrl_c) and clock.now() < deadline
 
         self._participants.drain(patient)
 
@@ -85,8 +85,11 @@ class AttemptAbortHandler(AbortHandler):
             if not self._scope.failure and not self._extension.is_extending:
                 self._scope.failure = error
                 self._session.say(m.Failing())
-        elif self._session.snapshot.failing and not self._interrupter.exception():
-            self._session.say(m.Fault())
+        elif (failing := self._session.snapshot.failing) and not self._interrupter.exception():
+            # After a signal, this rank may be writing the job's last checkpoint.
+            saving = failing.exited and not self._extension.is_waiting(self._interrupter.stack())
+            if not saving:
+                self._session.say(m.Fault())
 
     def certain_fault(self) -> BaseException | None:
         """The exception that the function is cleaning up after, if it is sure to raise it."""

@@ -11,6 +11,7 @@ from inprocess._diagnostics import errors
 from inprocess._diagnostics.blame import Evidence, is_secondary
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.session import Session
+from inprocess._os import clock
 from inprocess._reporting.reporter import Reporter
 from inprocess._restart.entry import Entry
 from inprocess._restart.steps import StepTracker
@@ -25,6 +26,8 @@ class Attempt:
 
     scope: CancelScope
     ended: bool = False
+    cut_short: str = ""
+    """How the function exited, if a signal was the cause."""
     _state: State
     _score: m.Score
     _entry: Entry
@@ -36,6 +39,9 @@ class Attempt:
     _collect: Callable[[], None]
     _steps: StepTracker
     _add_replays: Callable[[m.Report], m.Report]
+    _amend_exit: Callable[[SystemExit], str]
+    _soft_timeout: float | None
+    _began: float = attrs.Factory(clock.now)
     _result: Any = None
     _exit: SystemExit | None = None
     _report: m.Report | None = None
@@ -58,6 +64,7 @@ class Attempt:
                 if not self.scope.stopping:
                     self._session.say(m.Fault())
                 return False
+            self.cut_short = self._amend_exit(self._exit)
         if self._state.active_rank is not None and not self.scope.stopping:
             self._evidence.returned()
         return not self.scope.stopping
@@ -82,6 +89,7 @@ class Attempt:
                 self._add_replays(self._steps.add_to(self._evidence.report(self.scope), progress)),
                 first_step=first_step,
                 step=step,
+                got_going=self._got_going(),
                 score=self._score,
                 planned=stop.planned if stop else "",
                 trace=self._evidence.trace() if self._reporter.keeps_journal else "",
@@ -113,6 +121,12 @@ class Attempt:
         if self._exit:
             raise self._exit
         return self._result
+
+    def _got_going(self) -> bool:
+        progress = self.scope.progress
+        lasted = clock.now() - self._evidence.seconds_since_stop() - self._began
+        going = progress.pings or progress.updates or lasted > 2 * (self._soft_timeout or 0)
+        return self._state.active_rank is not None and bool(going)
 
     def _can_restart_after(self, error: BaseException) -> bool:
         chain = self._evidence.history(error)

@@ -12,6 +12,7 @@ from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.membership import Agreed, Membership
 from inprocess._restart.participants import Participants
+from inprocess._restart.termination import Termination
 from inprocess._restart.warm_up import WarmUp
 from inprocess.state import Mode, State
 
@@ -25,6 +26,7 @@ class RestartLoop:
     _participants: Participants
     _hooks: Hooks
     _health: Health
+    _termination: Termination
     _new_attempt: Callable[[State, m.Plan, m.Start, float], Attempt]
     _warm_up: WarmUp | None
     _attempt: Attempt | None = None
@@ -37,6 +39,7 @@ class RestartLoop:
             self._run_attempts()
         except BaseException as error:
             if os.getpid() == pid:  # A child that the function forked may exit through here.
+                self._termination.amend(error)
                 self._leave(error)
             raise
         self._membership.close(self._state)
@@ -48,10 +51,13 @@ class RestartLoop:
         while agreed := self._agree():
             attempt = self._begin(*agreed)
             # On a fault anywhere, the abort thread drains and aborts the participants meanwhile.
-            if attempt.run() and self._all_returned(agreed):
+            if attempt.run() and self._all_returned(agreed, attempt.cut_short):
                 break
             self._release(aborted=True)
+            if attempt.cut_short:
+                attempt.outcome()
             if not self._membership.verdict:
+                self._termination.leave_if_terminated()
                 self._state = attempt.own_fault(self._state)
                 self._hooks.run("finalize", self._state)
                 self._health.check_after_abort(self._state)
@@ -65,12 +71,12 @@ class RestartLoop:
             self._get_warm(self._warm_up, job)
         return self._membership.agree(self._attempt)
 
-    def _all_returned(self, agreed: Agreed) -> bool:
+    def _all_returned(self, agreed: Agreed, cut_short: str) -> bool:
         if self._warm_up:
             plan, start, _ = agreed
             job = m.Standby(start.address, start.port, plan.attempt, plan.active_world_size)
             self._get_warm(self._warm_up, job)
-        return self._membership.all_returned(self._state)
+        return self._membership.all_returned(self._state, cut_short)
 
     def _get_warm(self, warm_up: WarmUp, job: m.Standby) -> None:
         """Once, on a spare that has never been active."""

@@ -117,12 +117,12 @@ class Membership:
             thread.join()
             self._session.say(m.Extend(0))
 
-    def all_returned(self, state: State) -> bool:
+    def all_returned(self, state: State, cut_short: str) -> bool:
         """Waits for the end of an attempt in which this worker has done its part."""
         if self._is_ahead:
             return False
         if state.mode is Mode.ACTIVE:
-            self._session.say(m.Returned())
+            self._session.say(m.Returned(cut_short))
         elif not self.ends(_IMPORT_AFTER):
             # Torch's first optimizer or DDP imports this, which would add seconds to a promotion.
             with contextlib.suppress(Exception):  # The function may never need it.

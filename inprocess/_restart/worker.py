@@ -40,8 +40,10 @@ from inprocess._restart.observer import Observer
 from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
 from inprocess._restart.safe_points import SafePoints
+from inprocess._restart.settings import Settings
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
+from inprocess._restart.termination import Termination
 from inprocess._restart.user_resets import UserResets
 from inprocess._restart.warm_up import WarmUp
 from inprocess._torch import cuda
@@ -177,7 +179,9 @@ class _Worker:
         self._handover = Handover(lambda: self._steps.has_stepped)
         stack.callback(self._handover.close)
         listen = functools.partial(addresses.listen, me.address, config.port_range)
-        self._store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper)))
+        self._store_host = stack.enter_context(
+            contextlib.closing(StoreHost(listen, reaper, self._quiet))
+        )
         # A job of one rank gets a new id for each call.
         job = self._rendezvous.job_address(()).job if self._setup.launch.world_size > 1 else None
         owner = stack.enter_context(contextlib.closing(Owner(config.checkpoints_kept, job)))
@@ -188,6 +192,14 @@ class _Worker:
         stack.enter_context(
             abort.serving(abort.Running(self._participants.settle, saves.kill_writers))
         )
+        stack.callback((settings := Settings(patches)).close)
+        self._termination = Termination(
+            me=str(me),
+            heard=self._watchdog.heard,
+            preemption=config.preemption_signal,
+            told_to_stop=lambda: self._session.snapshot.counter.has_stopped,
+            status_file=self._status_file,
+        )
         # Each phase runs in this order. So this is the order in which a restart frees things.
         self._participants.add(
             *backends,  # Until their aborts are complete, whatever touches the device may block.
@@ -196,6 +208,8 @@ class _Worker:
             self._memory,
             UnwaitedCollectives(break_waits),
             Loaders(patches, lambda: interrupter.inside),
+            settings,
+            self._termination,
             resets,  # Torch's caches, and the frameworks'.
             CompiledCode(patches, stack),
             self._handover,
@@ -276,7 +290,14 @@ class _Worker:
                 open_scope=self._abort_thread.scope,
             )
         return RestartLoop(
-            state, membership, self._participants, self._hooks, health, self._new_attempt, warm_up
+            state,
+            membership,
+            self._participants,
+            self._hooks,
+            health,
+            self._termination,
+            self._new_attempt,
+            warm_up,
         )
 
     def _new_attempt(self, state: State, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
@@ -345,6 +366,8 @@ class _Worker:
             session=self._session,
             reporter=self._reporter,
             detach=detach,
+            soft_timeout=self._config.soft_timeout,
+            amend_exit=self._termination.amend,
             steps=self._steps,
             add_replays=self._memory.replays.add_to,
             collect=self._collector.collect,
@@ -391,7 +414,7 @@ class _Worker:
             self._rendezvous.remember(contacts, live.snapshot.verdict)
 
     def _is_behind(self) -> bool:
-        return bool(self._live_session and self._live_session.behind)
+        return bool((live := self._live_session) and (live.behind or live.unconfirmed))
 
     def _fail(self, error: Exception) -> None:
         if attempt := self._observer.attempt:

@@ -15,6 +15,7 @@ from inprocess import _text
 from inprocess._launch.variables import Launch
 from inprocess._os import sockets
 from inprocess._os.threads import Reaper, call_within
+from inprocess._torch.quiet import Quiet
 from inprocess.exception import RestartError
 
 DEFAULT_TIMEOUT = timedelta(seconds=300)
@@ -38,14 +39,15 @@ class Server:
 class StoreHost:
     """Hosts the attempt's store, while this worker is its rank 0."""
 
-    def __init__(self, listen: Callable[[], socket.socket], reaper: Reaper) -> None:
+    def __init__(self, listen: Callable[[], socket.socket], reaper: Reaper, quiet: Quiet) -> None:
         self.server: Server | None = None
-        self._listen, self._reaper = listen, reaper
+        self._listen, self._reaper, self._quiet = listen, reaper, quiet
 
     def open(self) -> int:
         """Starts a new server, since some may have left keys in the last, and returns its port."""
         self.close()
-        self.server = Server(self._listen())
+        with self._quiet.during("hosting"):  # A warning would block if stderr is not read.
+            self.server = Server(self._listen())
         return int(self.server.port)
 
     def close(self) -> None:

@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
 
+from inprocess._os import clock
 from inprocess._os.threads import poll
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.scope import CancelScope, Order
 from inprocess._watchdog.watchdog import Watchdog
 from inprocess.config import FaultToleranceConfig
 
-_LONGEST_CATCH_UP = 2.0
+_LONGEST_DRAIN = 2.0
 
 
 class AbortThread:
@@ -22,7 +24,7 @@ class AbortThread:
     """
 
     def __init__(self, config: FaultToleranceConfig, behind: Callable[[], bool]) -> None:
-        self.interrupter = Interrupter(self._catch_up)
+        self.interrupter = Interrupter(self._catch_up, lambda: clock.stands() or behind())
         self.watchdog = Watchdog(config, self.interrupter, self)
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._behind = behind
@@ -75,11 +77,15 @@ class AbortThread:
     def _catch_up(self) -> None:
         """After a pause, holds user code back until this rank knows whether it is still in."""
         self.watchdog.refresh()  # The thread runs again, and may take the GIL next.
+        if clock.stands():
+            self.watchdog.heard()  # This may be the SIGCONT that ends a suspension.
+        if not self._behind():
+            return
         scope = self._scope
 
-        def is_informed() -> bool:
-            aborting = scope and scope.stopping and not scope.begun and not scope.atomics
-            return not self._behind() and not aborting
+        def is_ending() -> bool:
+            return bool(scope and scope.stopping and not scope.atomics)
 
-        if self._behind():
-            poll(is_informed, _LONGEST_CATCH_UP, 0.001)
+        # The protocol's own deadlines bound the first wait.
+        poll(lambda: not self._behind() or is_ending(), math.inf, 0.001)
+        poll(lambda: not (scope and is_ending() and not scope.begun), _LONGEST_DRAIN, 0.001)

@@ -26,7 +26,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from inprocess._os import introspection
+from inprocess._os import clock, introspection
 from inprocess._watchdog import fragile
 
 T = TypeVar("T")
@@ -84,14 +84,14 @@ class Demand:
 class Interrupter:
     """Probes and interrupts the thread that makes it."""
 
-    def __init__(self, catch_up: Callable[[], None]) -> None:
+    def __init__(self, catch_up: Callable[[], None], behind: Callable[[], bool]) -> None:
         self.on_main = threading.current_thread() is threading.main_thread()
         self.demand: Demand | None = None
         self.ambient = sys.exception()
         """What the caller of the wrapper was already handling."""
         self.answered_at = 0.0
         """When the main thread last ran the handler. A flag could be cleared before it is read."""
-        self._catch_up = catch_up
+        self._catch_up, self._behind, self._wakeup_fd = catch_up, behind, -1
         self.thread, self._pid = threading.get_ident(), os.getpid()
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
         self.inside = self._handling = False
@@ -107,11 +107,21 @@ class Interrupter:
                 _install(_SIGNAL, self._handle, undo)
                 if signal.getsignal(signal.SIGCONT) is signal.SIG_DFL:
                     _install(signal.SIGCONT, self._handle, undo)
-                _claim_wakeup(wakeup_fd, undo)
+                if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                    _install(signal.SIGTSTP, self._defer_halt, undo)
+                self._wakeup_fd = wakeup_fd
+                undo.callback(self._release_wakeup)
+                self._claim_wakeup()
             yield
+
+    def defers_halt(self) -> bool:
+        """Whether it falls to the watchdog to stop the process after SIGTSTP."""
+        return signal.getsignal(signal.SIGTSTP) == self._defer_halt
 
     def call(self, fn: Callable[[], T]) -> T:
         """Only code under this frame is ever interrupted."""
+        if self.on_main:
+            self._claim_wakeup()  # An event loop lets go of it without putting ours back.
         try:
             try:
                 self.inside = True
@@ -175,12 +185,35 @@ class Interrupter:
         with self._sending:
             self.inside = False
 
+    def _claim_wakeup(self) -> bool:
+        """Returns whether the descriptor is ours."""
+        previous = signal.set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
+        if previous not in (-1, self._wakeup_fd):
+            signal.set_wakeup_fd(previous, warn_on_full_buffer=False)
+        return previous == self._wakeup_fd
+
+    def _release_wakeup(self) -> None:
+        if (current := signal.set_wakeup_fd(-1)) != self._wakeup_fd:
+            signal.set_wakeup_fd(current, warn_on_full_buffer=False)
+
+    def _defer_halt(self, signum: int, frame: FrameType | None) -> None:
+        """Has SIGTSTP do as usual only where no watchdog hears of it, as in a forked child."""
+        if os.getpid() != self._pid or not self._claim_wakeup():
+            signal.signal(signum, signal.SIG_DFL)
+            signal.raise_signal(signum)
+            signal.signal(signum, self._defer_halt)
+
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         stack = _of_user_code(introspection.callers(frame))
         # Our own waits for other ranks run bytecode, but are no more progress than torch's.
         if not any(entry.f_code.co_filename in _POLLING for entry in stack):
             self.answered_at = time.monotonic()
-        if self._handling or os.getpid() != self._pid or not self.inside or _is_own(stack):
+        if self._handling or os.getpid() != self._pid or not self.inside:
+            return
+        if _is_own(stack):
+            # It may hold a lock here. After a pause, trip the signal again until it is out.
+            for _ in map(_thread.interrupt_main, [_SIGNAL] * self._behind()):
+                return
             return
         errand, self._errand = self._errand, None
         if errand and _is_safe(stack):
@@ -212,7 +245,7 @@ class Interrupter:
         oldest = next(iter(history(handling, self.ambient)), None)
         if oldest is None or oldest is not demand.last:
             demand.seen, demand.last = demand.seen + 1, oldest
-        patient = demand.seen <= _MOST_SWALLOWED and time.monotonic() < demand.patient_until
+        patient = demand.seen <= _MOST_SWALLOWED and clock.now() < demand.patient_until
         return oldest is None or not patient
 
 
@@ -244,14 +277,3 @@ def _is_safe(stack: list[FrameType]) -> bool:
 def _install(signum: int, handler: Callable[..., None], undo: contextlib.ExitStack) -> None:
     previous = signal.signal(signum, handler)
     undo.callback(signal.signal, signum, signal.SIG_DFL if previous is None else previous)
-
-
-def _claim_wakeup(fd: int, undo: contextlib.ExitStack) -> None:
-    def release() -> None:
-        if (current := signal.set_wakeup_fd(-1)) != fd:
-            signal.set_wakeup_fd(current)
-
-    if (previous := signal.set_wakeup_fd(fd, warn_on_full_buffer=False)) == -1:
-        undo.callback(release)
-    else:
-        signal.set_wakeup_fd(previous)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
+from inprocess._os import clock
 from inprocess._watchdog.interrupt import Demand, Interrupter, RankShouldRestart
 from inprocess._watchdog.progress import Limit, Progress
 from inprocess._watchdog.watchdog import Watchdog
@@ -146,12 +147,12 @@ class CancelScope(Gate):
         """
         watchdog = self._watchdog
         patience = min(watchdog.soft, LONGEST_CLEAN_UP)
-        deadline = time.monotonic() + patience
+        deadline = clock.now() + patience
         while self.atomics or interrupter.importing():
             self.handler.review_extension()
             if self._outside.is_set():  # A suspended generator may have left a block open.
                 self.atomics.pop(interrupter.thread, None)
-            if self.stalled or self.ctrl_c or time.monotonic() > deadline:
+            if self.stalled or self.ctrl_c or clock.now() > deadline:
                 # These waits fail loudly. An aborted device would hand the block garbage, so that
                 # is left until nothing but the kill remains, and the block is then unwound.
                 self.handler.break_waits(devices=False)
@@ -163,7 +164,7 @@ class CancelScope(Gate):
     def _unwind(self, interrupter: Interrupter) -> None:
         left = self._watchdog.freeze()
         patience = left / 2 if left < math.inf else LONGEST_CLEAN_UP
-        interrupter.demand = demand = Demand(time.monotonic() + patience)
+        interrupter.demand = demand = Demand(clock.now() + patience)
         self.begun = True
         # Off the main thread a probe does nothing, and the block would go on with garbage.
         interrupter.send() if self._cut_block else interrupter.probe()

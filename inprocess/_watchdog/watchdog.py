@@ -13,9 +13,11 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
+from inprocess._os import clock
 from inprocess._os.output import has_room
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.progress import Limit, Pauses, Progress
+from inprocess._watchdog.suspension import Suspension
 from inprocess._watchdog.timer import Timer, stack_timer, timer
 from inprocess.config import FaultToleranceConfig
 
@@ -29,7 +31,7 @@ class Alarms(Protocol):
     def stalled(self) -> None: ...
     def ctrl_c(self) -> None: ...
     def blocked(self) -> None:
-        """The code has run no bytecode for a while, though no limit has run out."""
+        """The code has been blocked or in one handler for a while, though no limit has run out."""
 
     def review_extension(self) -> None:
         """Whether this rank extends the others' timeouts, or they its, may have changed."""
@@ -46,7 +48,7 @@ class Watchdog:
         self.debugging = False
         self._offered = False
         """Some rank extends the timeouts of those who wait for it."""
-        self.ring = -1
+        self._bell = self.ring = -1
         """Where Python writes the numbers of signals. A forked child must let go of it."""
         self._config, self._interrupter, self._alarms = config, interrupter, alarms
         self._margin = self.hard - self.soft if self.soft < math.inf else self.hard
@@ -58,6 +60,11 @@ class Watchdog:
         """When the probe was sent that may still await its answer."""
         self._frozen: float | None = None
         self._ctrl_c_at = math.inf
+        self._handling = 0, 0.0
+        """The id of the exception that the code is handling, and since when."""
+        self._heard: set[int] = set()
+        self._suspension, self._hearing = Suspension(), threading.Lock()
+        self._suspended, self._resumed = False, 0.0
         self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []
         self._stacks: Timer | None = None
@@ -67,14 +74,13 @@ class Watchdog:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            bell, self.ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            stack.callback(os.close, bell)
+            stack.callback(clock.start)
+            self._bell, self.ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            stack.callback(os.close, self._bell)
             stack.callback(os.close, self.ring)
             stack.enter_context(self._interrupter.installed(self.ring))
             self._make_timers(stack)
-            thread = threading.Thread(
-                target=self._run, args=(bell,), name="inprocess-watchdog", daemon=True
-            )
+            thread = threading.Thread(target=self._run, name="inprocess-watchdog", daemon=True)
             thread.start()
             try:
                 self._stacks = stack.enter_context(stack_timer(thread.native_id or 0))
@@ -125,6 +131,12 @@ class Watchdog:
         self._offered = offered
         self._alarms.review_extension()
 
+    def heard(self) -> set[int]:
+        """The signals that have had a handler to run, up to this moment."""
+        self._hear()
+        os.write(self.ring, b"\0")  # In case one was taken that was meant to wake the thread.
+        return set(self._heard)
+
     def probe(self) -> None:
         """Has the function's thread run the signal handler, which holds it back after a pause."""
         self._interrupter.probe()
@@ -164,7 +176,7 @@ class Watchdog:
     def blocked(self) -> float:
         """Seconds without a bytecode, whatever extends its timeouts."""
         now = time.monotonic()
-        return now - self._ran(now)
+        return 0.0 if self._suspended else now - max(self._ran(now), self._resumed)
 
     def _make_timers(self, stack: contextlib.ExitStack) -> None:
         first, grace = self._config.rank_termination_signal, self._config.termination_grace_time
@@ -179,8 +191,11 @@ class Watchdog:
         self._note_pause(now)
 
     def _note_pause(self, now: float) -> None:
-        self._pauses.set(self._extended or self.debugging or bool(self._progress.unprotected), now)
+        self._pauses.set(self._extended or self._is_off(), now)
         self._push(now)
+
+    def _is_off(self) -> bool:
+        return self.debugging or self._suspended or bool(self._progress.unprotected)
 
     def _first_limit(self, now: float) -> Limit | None:
         limits = self._progress.in_force(self.soft)
@@ -196,7 +211,7 @@ class Watchdog:
 
     def _last_progress(self, now: float) -> float:
         progress = self._progress
-        if progress.unprotected or progress.waits or self._extended:
+        if progress.unprotected or progress.waits or self._extended or self._suspended:
             return now
         return max(self._since, progress.resumed, min(self._ran(now), progress.pinged or now))
 
@@ -213,7 +228,7 @@ class Watchdog:
 
     def _deadlines(self, now: float) -> tuple[float, float]:
         """When the rank counts as stalled, and when it is killed."""
-        if self._progress.unprotected or self.debugging:
+        if self._is_off():
             return math.inf, math.inf
         if self._frozen is not None:
             return math.inf, self._frozen
@@ -239,20 +254,47 @@ class Watchdog:
             os.write(self.ring, b"\0")
         return stall
 
-    def _run(self, bell: int) -> None:
+    def _run(self) -> None:
         poller = select.poll()
-        poller.register(bell, select.POLLIN)
+        poller.register(self._bell, select.POLLIN)
         while not self._closing:
-            if poller.poll(max(0.0, self._next_tick - time.monotonic()) * 1000):
-                self._hear(os.read(bell, 4096))
+            due = min(self._next_tick, self._suspension.halt_at)
+            if poller.poll(max(0.0, due - time.monotonic()) * 1000) or self._suspended:
+                self._hear()
             if time.monotonic() >= self._next_tick:
                 self._check()
 
-    def _hear(self, signals: bytes) -> None:
-        handler = signal.getsignal(signal.SIGINT)
-        if signal.SIGINT in signals and handler is signal.default_int_handler:
+    def _hear(self) -> None:
+        with self._hearing:
+            with contextlib.suppress(BlockingIOError):
+                for signum in os.read(self._bell, 1 << 16):
+                    self._note_signal(signum)
+            self._follow_suspension()  # The timers are off before the process stops.
+            self._suspension.tick()
+            self._follow_suspension()
+
+    def _note_signal(self, signum: int) -> None:
+        self._heard.add(signum)
+        if signum == signal.SIGTSTP:
+            self._suspension.begin(halt=self._interrupter.defers_halt())
+        elif signum == signal.SIGCONT:
+            self._suspension.resume()
+        elif signum == signal.SIGINT and signal.getsignal(signum) is signal.default_int_handler:
             self._ctrl_c_at = min(self._ctrl_c_at, time.monotonic() + _CTRL_C_PATIENCE)
             self._ask()
+
+    def _follow_suspension(self) -> None:
+        if self._suspended != self._suspension.active:
+            with self._lock:
+                self._resumed, self._suspended = time.monotonic(), not self._suspended
+                self._restart(self._resumed)
+
+    def _is_still_handling(self, now: float) -> bool:
+        """A clean-up that waits by polling runs bytecode all the while."""
+        error = self._interrupter.exception()
+        if error is None or id(error) != self._handling[0]:
+            self._handling = id(error), now
+        return now - self._handling[1] > _SHORTEST_BLOCK
 
     def _check(self) -> None:
         self._can_print = has_room(2)
@@ -270,7 +312,7 @@ class Watchdog:
             self._alarms.ctrl_c()
         if now >= stall:
             self._alarms.stalled()
-        elif not ran and self.blocked() > _SHORTEST_BLOCK:
+        elif self._is_still_handling(now) or (not ran and self.blocked() > _SHORTEST_BLOCK):
             self._alarms.blocked()
         extending, self._extending = self._extending, self.debugging or bool(self.own_limit())
         if extending or self._extending or self._offered:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from inprocess import _text
 from inprocess._launch import variables
 from inprocess._membership.transport.job_address import JobAddress
 from inprocess._os.output import has_room
@@ -20,7 +21,7 @@ from inprocess.cli._child import Child, adopt_orphans
 from inprocess.cli._jobs import OneRank, WholeJob
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_HANDLED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_HANDLED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCHLD}
 _GRACE = 30.0
 _LOOK_INTERVAL = 0.05
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_LIFE = 0.25, 60.0, 600.0
@@ -45,6 +46,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # A signal that we were started ignoring, as under nohup, stays ignored.
         self._signals = {s for s in _HANDLED if signal.getsignal(s) is not signal.SIG_IGN}
+        self._signals.add(signal.SIGCONT)  # It continues a process whatever that does with it.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
 
     def start(self, environ: Mapping[str, str], seen: tuple[str, ...] = ()) -> None:
@@ -57,10 +59,21 @@ class Supervisor:
         """Returns the exit code."""
         while self._step():
             info = signal.sigtimedwait(self._signals, self._patience())
-            if info and info.si_signo != signal.SIGCHLD:
+            if info and info.si_signo == signal.SIGTSTP:
+                self._suspend()
+            elif info and info.si_signo != signal.SIGCHLD:
                 self._pass_on(info.si_signo)
-        code = self._job.exit_code()
-        return 128 + self._ended_by if self._ended_by and (code or self._job.watching) else code
+        return (
+            128 + self._ended_by if self._ended_by else self._job.exit_code() or self._cut_short()
+        )
+
+    def _cut_short(self) -> int:
+        """The exit code for ranks that returned, but may have done so early."""
+        statuses = {child.rank: child.status for child in self._children}.items()
+        if not (ranks := [r for r, s in statuses if s.terminated and s.outcome == "completed"]):
+            return 0
+        _say(f"{_text.ranks(ranks)} returned after SIGTERM, so the job counts as cut short.")
+        return 128 + signal.SIGTERM
 
     @property
     def _running(self) -> list[Child]:
@@ -111,6 +124,14 @@ class Supervisor:
         for sent in signal.SIGSTOP, signal.SIGKILL if again else signum, signal.SIGCONT:
             self._signal(sent)
 
+    def _suspend(self) -> None:
+        """Stops the job. A rank in a wrapped call stops itself, once it has stopped its clocks."""
+        for child in self._running:
+            watched = (status := child.status).job_address and not status.outcome
+            os.kill(child.process.pid, signal.SIGTSTP if watched else signal.SIGSTOP)
+        if signal.SIGCONT not in signal.sigpending():
+            os.kill(os.getpid(), signal.SIGSTOP)
+
     def _signal(self, signum: int) -> None:
         for child in self._running:
             os.kill(child.process.pid, signum)
@@ -126,9 +147,9 @@ class Supervisor:
     def _note_exit(self, child: Child, code: int) -> None:
         if self._ended_by or (_is_applying(child) and self._kill_at < math.inf):
             return
-        if code < 0 and has_room(sys.stderr):
+        if code < 0:
             who, why = f"rank {child.rank} (pid {child.process.pid})", signal.strsignal(-code)
-            click.echo(f"inprocess run: {who} ended: {why}.", err=True)
+            _say(f"{who} ended: {why}.")
         status, now = child.status, time.monotonic()
         if now - child.started > _LONG_LIFE:
             del self._failures[child.rank]
@@ -137,6 +158,11 @@ class Supervisor:
         if self._respawn and not status.outcome and (code or status.job_address) and not hopeless:
             self._failures[child.rank] += 1
             self._vacancies[child] = now + min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE)
+
+
+def _say(text: str) -> None:
+    if has_room(sys.stderr):  # Blocked, this process would neither replace ranks nor end them.
+        click.echo(f"inprocess run: {text}", err=True)
 
 
 def _is_applying(child: Child) -> bool:

@@ -62,7 +62,7 @@ def test_module_sheds_its_old_ddp(run, monkeypatch, on, stale):
 
 @ON_AND_OFF
 def test_modes_whose_exit_was_interrupted_are_restored(run, monkeypatch, on):
-    on or monkeypatch.setattr(modes.Modes, "restore", nothing)
+    on or monkeypatch.setattr(modes, "settings", dict)
 
     def train(me, call):
         if call.iteration == 0:

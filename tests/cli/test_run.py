@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,41 @@ def test_passes_signals_on_and_leaves_no_orphan(launch, tmp_path, signum):
     process.send_signal(signum)
     assert finish(process)[1] == (-signum if signum == signal.SIGKILL else 128 + signum)
     until(lambda: all(map(has_ended, family)))
+
+
+HANDLES_SIGTERM = (
+    "import signal; got = []; signal.signal(15, lambda *_: got.append(1)); dist.barrier()"
+)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "me or os.kill(os.getppid(), 15)\n    while not got: time.sleep(0.01)\n    sys.exit()",
+        "me and os.kill(os.getpid(), 15)",
+    ],
+    ids=["exit after the launcher's", "return after one rank's"],
+)
+def test_job_that_handled_sigterm_does_not_exit_0(launch, body):
+    output, exit_code = finish(launch(wrapped_script(f"{HANDLES_SIGTERM}; {body}")))
+    assert exit_code == 143, output
+
+
+def test_ctrl_z_stops_the_ranks_and_the_job_goes_on_afterwards(launch, tmp_path):
+    body = "open(f'up.{me}', 'w')\n    while not os.path.exists('go'): time.sleep(0.01)"
+    script = wrapped_script(body, "assert train() == (0, 2)").replace("=20", "=3.5")
+    process = launch(script)
+    until(lambda: len(list(tmp_path.glob("up.*"))) == 2)
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+    process.send_signal(signal.SIGTSTP)
+    try:
+        until(lambda: all(member.status() == psutil.STATUS_STOPPED for member in family))
+        time.sleep(4.5)
+        (tmp_path / "go").touch()
+    finally:
+        process.send_signal(signal.SIGCONT)
+    output, exit_code = finish(process)
+    assert exit_code == 0, output
 
 
 def has_ended(process):

@@ -21,6 +21,10 @@ class Barrier:
     def extend(self, rank: int, progress: float) -> None:
         self._progress[rank] = max(progress, self._progress.get(rank, -math.inf))
 
+    def postpone(self, seconds: float) -> None:
+        self.due += seconds
+        self._progress = {rank: at + seconds for rank, at in self._progress.items()}
+
     def overdue(self, now: float, extended: Set[int]) -> list[int]:
         if now < self.due:
             return []

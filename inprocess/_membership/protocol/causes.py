@@ -24,6 +24,8 @@ class FaultAnalysis:
         """The rank whose fault was heard of first."""
         self.failing = False
         """Some rank has said that it is sure to raise."""
+        self.cut_short = ""
+        """Which rank a signal has made exit."""
         self.unnoticed = 0.0
         """For how long a lost rank had been silent."""
         self.left_at: dict[int, float] = {}

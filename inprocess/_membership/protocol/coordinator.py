@@ -55,6 +55,7 @@ class Coordinator:
         self._speaker = next(iter(self._table.order), None)
         self._ran = set(self._table.active)
         self._arrived: set[int] = set()
+        self._confirming: dict[int, m.Confirm] = {}
         self._extensions = Extensions(self._quorum, election.me.rank)
         self._started, self._planned, self._serial = past.started, math.inf, 0
         self._attempt = self._port = 0
@@ -89,9 +90,15 @@ class Coordinator:
             self._absent(rank, now)
         self._advance(now)
 
+    def postpone(self, seconds: float) -> None:
+        self._barrier.postpone(seconds)
+        self._wait_until = self._wait_until and self._wait_until + seconds
+
     def due(self) -> float:
         if not self.election.acting:
             return self.election.due()
+        if self._confirming:  # A tick answers, since by then all links have been read afresh.
+            return -math.inf
         times = self.election.due(), self._barrier.due, self._beat_at, self._planner.due
         return (
             -math.inf if self._stale else min(*times, self._admin.due, self._wait_until or math.inf)
@@ -103,6 +110,8 @@ class Coordinator:
         if not self.election.acting:
             return
         self._dismiss_overdue(now)
+        while self._confirming:
+            self._quorum.send(*self._confirming.popitem())
         self._planner.tick(now)
         if now >= self._admin.due:
             self._admin.answer_askers(max(self._started, 0), self._activity())
@@ -144,7 +153,12 @@ class Coordinator:
             case m.Ready(serial, port) if self._phase is Phase.PLAN and serial == self._serial:
                 self._port = port if rank == self._table.order[0] else self._port
                 self._barrier.awaited.discard(rank)
-            case m.Returned() if self._phase is Phase.RUN:
+            case m.Confirm():
+                self._confirming[rank] = message
+            case m.Returned(cut_short) if self._phase is Phase.RUN:
+                if cut_short and not self._analysis.cut_short:
+                    self._analysis.cut_short = f"{self._table.peers[rank]} {cut_short}"
+                    self._quorum.broadcast(m.Failing(exited=True))
                 self._barrier.start_clock(now)
                 self._barrier.awaited.discard(rank)
             case m.Finished(known) if self._phase is Phase.FINISH and known == self._known:
@@ -232,6 +246,9 @@ class Coordinator:
             if self._finished:
                 self._finish(now)
         if self._phase is Phase.RUN and not self._barrier.awaited:
+            if self._analysis.cut_short:
+                self.election.end("abort", self._analysis.cut_short, now)
+                return
             self._finish(now)
         if self._barrier.awaited or not self.election.settled:
             return

@@ -66,7 +66,8 @@ class Member:
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
         self.extension, self.counter = m.Extension(), SafePointCounter()
-        self.failing = False
+        self.confirmed = 0
+        self.failing: m.Failing | None = None
         """Some rank of this attempt is sure to raise."""
         self.notices: list[str] = []
         self.applying = self._latecomer = contacts.running
@@ -151,6 +152,9 @@ class Member:
         elif link in self.monitored.links:
             self.monitored.renew(link, contact)
 
+    def postpone(self, seconds: float) -> None:
+        self._heard += seconds
+
     def fail(self, text: str, now: float) -> None:
         if not self.verdict:
             self._conclude(m.Out("isolated", text), now)
@@ -196,12 +200,14 @@ class Member:
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
-                self.counter, self.failing = SafePointCounter(), False
+                self.counter, self.failing = SafePointCounter(), None
                 self._repeated.pop(m.Arrive, None)
             case m.Standby():
                 self.standby = message
             case m.Failing():
-                self.failing = True
+                self.failing = message
+            case m.Confirm(serial):
+                self.confirmed = serial
             case m.Stop():
                 self.stop = message
             case m.Beat(asks):

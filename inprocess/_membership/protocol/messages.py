@@ -182,6 +182,8 @@ class Report(Record, frozen=True):
     """As the attempt began. A new coordinator learns it from here."""
     planned: str = ""
     trace: str = ""
+    got_going: bool = False
+    """It pinged, stepped an optimizer, or lasted for twice `soft_timeout`."""
     unnoticed: float = 0.0
     """For how long it had been stalled."""
     unwinding: float = 0.0
@@ -278,9 +280,21 @@ class Fault(Message, frozen=True):
 class Failing(Message, frozen=True):
     """A function is sure to raise, but its clean-up blocks. The coordinator passes this on."""
 
+    exited: bool = False
+    """Instead, the coordinator says that a signal has cut one short."""
+
+
+class Confirm(Message, frozen=True):
+    """The sender was suspended. The coordinator sends this back if it is still a member."""
+
+    serial: int
+
 
 class Returned(Message, frozen=True):
     """The sender's function has returned."""
+
+    cut_short: str = ""
+    """How, if a signal made it exit. The job then cannot complete in this attempt."""
 
 
 class Finished(Message, frozen=True):
@@ -537,8 +551,20 @@ Verdict = Release | End | Out
 _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
-Up = Hello | Join | _OfAttempt | Failing | Checked | Roll | Gone | Leave | Quit | AdminRequest
-_OnAttempt = Plan | Start | Standby | Failing | Stop | Extension | Poll | Target | Finish
+Up = (
+    Hello
+    | Join
+    | _OfAttempt
+    | Failing
+    | Confirm
+    | Checked
+    | Roll
+    | Gone
+    | Leave
+    | Quit
+    | AdminRequest
+)
+_OnAttempt = Plan | Start | Standby | Failing | Confirm | Stop | Extension | Poll | Target | Finish
 Down = (
     Hello | Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
 )

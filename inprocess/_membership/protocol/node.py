@@ -72,6 +72,12 @@ class Node:
         self._lose(link, how, now)
         self._settle(now)
 
+    def postpone(self, seconds: float) -> None:
+        """This process was suspended for so long, which no other is to be given up for."""
+        self.member.postpone(seconds)
+        if self.coordinator:
+            self.coordinator.postpone(seconds)
+
     def due(self) -> float:
         return min(self.member.due(), self.coordinator.due() if self.coordinator else math.inf)
 

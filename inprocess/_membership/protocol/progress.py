@@ -8,6 +8,8 @@ from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.rules import Rules
 
 SAME_EXCEPTION_LIMIT = 3
+_EARLY_HANG = "early hang"
+"""The signature of an attempt that hung before any rank had got going."""
 
 
 class ProgressTracker:
@@ -38,7 +40,8 @@ class ProgressTracker:
         tracked = rules.most_without_progress and any(r.step is not None for r in reports.values())
         bugs = [key for key, count in self._next_streaks.items() if count >= SAME_EXCEPTION_LIMIT]
         if bugs and rules.end_on_same_exception and not tracked:
-            text = f"{SAME_EXCEPTION_LIMIT} attempts in a row ended in the same way"
+            how = "hung at their start" if bugs[0] == _EARLY_HANG else "ended in the same way"
+            text = f"{SAME_EXCEPTION_LIMIT} attempts in a row {how}"
             return m.End("abort", f"{text}: {cause.text}", signature=bugs[0])
         return None
 
@@ -64,9 +67,11 @@ def _signatures(cause: m.Cause, reports: Mapping[int, m.Report]) -> list[str]:
     def raised(rank: int, report: m.Report) -> bool:
         return m.slot(rank) in cause.culprits or report.kind in ("raised", "late")
 
-    return [
+    signatures = [
         report.signature
         for rank, report in reports.items()
         if (report.kind == "timed out" and cause.kind != "loss")
         or (cause.kind == "exception" and raised(rank, report))
     ]
+    early = cause.kind == "hang" and not any(report.got_going for report in reports.values())
+    return signatures + [_EARLY_HANG] * early

@@ -22,6 +22,12 @@ class SafePointCounter:
     """From this safe point on, the function must look at `target`."""
     target: m.Target | None = None
 
+    @property
+    def has_stopped(self) -> bool:
+        """Whether this rank has reached the safe point at which the job is to stop."""
+        target = self.target
+        return bool(target and target.action == "stop" and self.reached >= target.at)
+
     def poll(self, poll: m.Poll) -> m.Count:
         self.target, self.halt_at = None, 0  # Before `reached` is read, which grows meanwhile.
         return m.Count(poll.serial, self.reached)

@@ -22,6 +22,7 @@ from inprocess._membership.protocol.rules import Rules
 from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.timing import PAUSE, Timing
 from inprocess._membership.transport.links import Links
+from inprocess._os import clock
 from inprocess.exception import InternalError
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Snapshot(NamedTuple):
     line: tuple[m.Peer, ...]
     mates: tuple[m.Peer, ...]
     applying: bool
-    failing: bool
+    failing: m.Failing | None
     fence_at: float
     lingering: bool
     counter: SafePointCounter
@@ -80,6 +81,7 @@ class Session:
         self._inbox: queue.SimpleQueue[tuple[m.Message, _Signal]] = queue.SimpleQueue()
         self._waiters: set[_Signal] = set()
         self._wakes_at = -math.inf
+        self._suspended, self._confirmed = clock.suspended(), clock.resumptions()
         self._target: m.Target | None = None
         self._closing, self._closing_lock = False, threading.Lock()
         self._crash: str | None = None
@@ -90,6 +92,11 @@ class Session:
     def behind(self) -> bool:
         """Whether the links have gone unread for so long that the snapshot may be out of date."""
         return time.monotonic() - self._awake > PAUSE and self._thread.is_alive()
+
+    @property
+    def unconfirmed(self) -> bool:
+        """Whether this process was suspended, and has yet to hear that it is still a member."""
+        return self._confirmed < clock.resumptions() and self._thread.is_alive()
 
     def descriptors(self) -> list[int]:
         """The sockets, for a forked child to let go of."""
@@ -170,14 +177,29 @@ class Session:
         said = [self._inbox.get() for _ in range(self._inbox.qsize())]
         for message, _ in said:
             node.say(message, time.monotonic())
+        resumptions = self._make_up_for_suspension()
         # After a pause, `ready` is old: no deadline counts until the links are read afresh.
         if (now := time.monotonic()) - began < PAUSE and node.due() <= now:
             node.tick(now)
         self._publish()
+        self._confirmed = max(self._confirmed, member.confirmed if self._runs() else resumptions)
         for _, sent in said:
             sent.put(None)
         node.awake = self._awake = began
         self._wakes_at = min(node.due(), now + _TICK)
+
+    def _make_up_for_suspension(self) -> int:
+        """Puts deadlines back, and asks to be confirmed. Returns how many there have been."""
+        before, self._suspended = self._suspended, clock.suspended()
+        if self._suspended != before:
+            self._node.postpone(self._suspended - before)
+        if (resumptions := clock.resumptions()) > self._confirmed and self._runs():
+            self._node.say(m.Confirm(resumptions), time.monotonic())
+        return resumptions
+
+    def _runs(self) -> bool:
+        member = self._node.member
+        return bool(member.start and not member.stop and not member.verdict)
 
     def _publish(self) -> None:
         before, self.snapshot = self.snapshot, self._take_snapshot()
