@@ -121,7 +121,8 @@ class _Worker:
         stack.callback(self._environment.restore)
         stack.callback(self._reserve.release)
         stack.enter_context(self._collector.running())
-        self._rendezvous = session.meet(setup, stack)
+        with self._quiet.during("rendezvous"):
+            self._rendezvous = session.meet(setup, stack)
         self._me = self._rendezvous.me
         self._abort_thread = thread = AbortThread(setup.config, self._is_behind)
         self._watchdog, self._interrupter = thread.watchdog, thread.interrupter
