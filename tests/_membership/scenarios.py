@@ -163,7 +163,7 @@ def hosts_one_by_one(seed, trace=False):
             world.run_for(2 * ROUND_TRIPS)
         elif lead > 0 or (lead == 0 and min(live) not in lost):
             world.split([host], mode)
-            world.run_for(SILENT_HOST[world.timing] + 3 * (mode == "reject") + ROUND_TRIPS)
+            world.run_for(SILENT_HOST[world.timing] + (mode == "reject") + ROUND_TRIPS)
         else:
             continue
         assert [process.rank for process in world.live] == [r for r in live if r not in lost]

@@ -75,12 +75,12 @@ def test_finds_a_majority_that_skips_the_wait_for_ranks_of_another_host(monkeypa
         world.split([0, 1])
         return world.finish()
 
-    def hasty(self, join, now, voted=LostHost.voted):
-        voted(self, join, now)
+    def hasty(self, join, now, count=LostHost.count):
+        count(self, join, now)
         self._absent.clear()
 
     assert split() == [2, 3, 4]
-    monkeypatch.setattr(LostHost, "voted", hasty)
+    monkeypatch.setattr(LostHost, "count", hasty)
     with pytest.raises(AssertionError, match="two rosters train"):
         split()
 
@@ -222,6 +222,20 @@ def test_mate_on_a_host_that_is_cut_off_still_has_time_to_search(timing):
     world.split([0])
     world.run(until=lambda: mate.search)
     assert mate.search.deadline - world.clock.now >= timing.search
+
+
+def test_rival_that_leads_for_a_moment_does_not_lengthen_the_wait():
+    world = running([0, 1, 2, 3, 4], timing=DEFAULTS)
+    began = world.clock.now
+    world.split([0])
+    world.run(until=lambda: any(p.node.member.leader == p.peer for p in world.processes[1:]))
+    rival = next(p for p in world.processes[1:] if p.node.member.leader == p.peer)
+    for end in list(rival.ends.values()):
+        world.network.send(end.other, "reset")
+        world.network.send(end, "reset")
+    world.run(until=lambda: 1 in world.rosters)
+    assert rival.node._resigned
+    assert world.started_at - began < scenarios.SILENT_HOST[DEFAULTS] + scenarios.ROUND_TRIPS
 
 
 def test_minority_stops_even_if_it_holds_every_active_rank():

@@ -51,7 +51,7 @@ class Election:
         self._untold: set[int] = set()
         self._doubts: dict[int, float] = {}
         """Until when each missing rank may believe that it leads."""
-        self._lost_host = LostHost(voters, timing)
+        self.lost_host = LostHost(voters, timing)
         self._linger_until = math.inf
 
     @property
@@ -117,7 +117,7 @@ class Election:
         self.table.peers[rank] = join.peer
         self.quorum.admit(rank, link)
         self._weigh_doubts(rank, join.doubts, now)
-        self._lost_host.voted(join, now)
+        self.lost_host.count(join, now)
         self.mark_all_dead(join.gone)
         if self.leading:
             self.post.send(link, m.Welcome())
@@ -134,7 +134,7 @@ class Election:
         if how == "closed":
             self._mark_dead(rank, m.Loss("died"))
         else:
-            self._lost_host.withdrew(rank)
+            self.lost_host.withdrew(rank)
             unaware = SKEW if how == "silent" else self.timing.notice
             self.quorum.allow_until(now + unaware + self.timing.fence)
         return rank
@@ -219,7 +219,7 @@ class Election:
         """The missing may hold a lease from a rival that has yet to lose its own quorum."""
         rival = max(self._doubts.values(), default=-math.inf)
         in_any_case = max(self.quorum.fenced_at, rival + self.timing.notice + self.timing.fence)
-        return in_any_case if self.rendezvous else min(in_any_case, self._lost_host.fenced_at)
+        return in_any_case if self.rendezvous else min(in_any_case, self.lost_host.fenced_at)
 
     def close_rendezvous(self) -> None:
         """The rendezvous is over, so its long patience no longer applies."""

@@ -20,21 +20,23 @@ class LostHost:
         self._absent = set(voters)
         self._monitored: set[int] = set()
         self._leaders: set[int | None] = set()
-        self._rivals: set[int] = set()
-        """Others who may have led since, and given leases. One that votes here has not."""
-        self._voted: set[int] = set()
+        self.voted: set[int] = set()
+        self._involved: set[int] = set()
+        """Those who may have given or taken a lease since, and have yet to vote here."""
         self._withdrawn: set[int] = set()
         self._contact = -math.inf
 
-    def voted(self, join: m.Join, now: float) -> None:
+    def count(self, join: m.Join, now: float) -> None:
         self._absent.discard(join.peer.rank)
-        self._voted.add(join.peer.rank)
+        self.voted.add(join.peer.rank)
+        self._involved.discard(join.peer.rank)
         self._withdrawn.discard(join.peer.rank)
         self._leaders.add(join.silence.leader if join.silence else None)
         if silence := join.silence:
             self._contact = max(self._contact, now - silence.seconds)
             self._monitored.update(silence.monitored)
-            self._rivals.update(silence.votes, join.doubts.keys() - {silence.leader})
+            rivals = join.doubts.keys() - {silence.leader}
+            self._involved |= rivals.union(silence.votes) - self.voted
 
     def withdrew(self, rank: int) -> None:
         self._withdrawn.add(rank)
@@ -43,6 +45,6 @@ class LostHost:
     def fenced_at(self) -> float:
         """When all who are missing have stopped for good, or infinity if this cannot tell."""
         agreed = len(self._leaders) == 1 and None not in self._leaders and not self._withdrawn
-        if agreed and self._absent <= self._monitored and self._rivals <= self._voted:
+        if agreed and self._absent <= self._monitored and not self._involved:
             return self._contact + SKEW + self._timing.lease + self._timing.grace
         return math.inf

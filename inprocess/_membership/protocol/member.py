@@ -1,7 +1,7 @@
 """One rank's side of the protocol: its lease, its placement, and what it would tell a successor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import attrs
 from msgspec.structs import replace
@@ -155,6 +155,11 @@ class Member:
     def postpone(self, seconds: float) -> None:
         self._heard += seconds
 
+    def resigned(self, voters: Iterable[int]) -> None:
+        """This process has led for a while, and so may have given these a lease."""
+        if self._silence:
+            self._silence.votes.update(voters)
+
     def fail(self, text: str, now: float) -> None:
         if not self.verdict:
             self._conclude(m.Out("isolated", text), now)
@@ -183,7 +188,6 @@ class Member:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
                 self.search, self.fence_at, self._heard = None, math.inf, now
-                self._silence = None
                 for kind in (m.Checked, m.Preempt) if self.applying else ():
                     if kind in self._repeated:  # Admission had no use for it.
                         self.say(self._repeated[kind])
@@ -196,6 +200,7 @@ class Member:
             case m.Plan():
                 self.plan, self._roll_call = message, math.inf
                 self.monitors.prune()
+                self._doubts, self._silence = {}, None  # Every rival has voted here, or is dead.
                 if message.rank != 0:  # Rank 0 answers once its store listens.
                     self.say(m.Ready(message.serial))
             case m.Start() if self.plan:
@@ -256,7 +261,8 @@ class Member:
         else:
             self._doubt(leader, how, now)
             monitored = self.monitors.abandon(leader.machine)
-            self._silence = _Silence(leader.rank, max(contact, self.monitors.contact), monitored)
+            self._silence = silence = self._silence or _Silence(leader.rank, contact, monitored)
+            silence.contact = max(silence.contact, self.monitors.contact)
         self.link = self.leader = self._departure = None
         self.stop, self.extension = m.Stop(loss=True), m.Extension()
         deadline = self._end_of_lease(leader, contact, now)

@@ -216,7 +216,7 @@ class Cause(Record, frozen=True):
 
 
 class Silence(Record, frozen=True):
-    """How a rank lost its last coordinator, if that is not known to be dead."""
+    """How a rank lost the coordinator of its last roster, if that is not known to be dead."""
 
     leader: int
     seconds: float
@@ -224,7 +224,7 @@ class Silence(Record, frozen=True):
     monitored: tuple[int, ...]
     """The processes there whose lease counts from such an answer."""
     votes: tuple[int, ...]
-    """Whom the rank has voted for since."""
+    """Whom the rank has voted for since, and who voted for it if it has led."""
 
 
 class Message(Record, frozen=True, tag=True):

@@ -150,6 +150,8 @@ class Node:
             election = self.coordinator.election
             if election.resigned or (member.leader and member.leader.rank != election.me.rank):
                 self._resigned |= election.resigned
+                if election.leading:
+                    member.resigned(election.lost_host.voted)
                 self.coordinator = None
                 for link in list(self._callers):
                     self.drop(link)
