@@ -162,6 +162,11 @@ class FaultToleranceConfig:
     check_remaining_processes: bool = _option(
         False, values.flag, "Logs the child processes that an attempt leaves behind."
     )
+    spares: int = _option(
+        0,
+        values.tally,
+        "This many processes wait, so that the world size and the ranks stay fixed.",
+    )
     warm_spares: bool = _option(
         False, values.flag, "A waiting spare runs the function up to its first step, on its own."
     )

@@ -22,7 +22,7 @@ from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
 from inprocess.exception import RestartError
 from inprocess.health_check._monitor import thresholds
 from inprocess.initialize import RetryController
-from inprocess.rank_assignment import _hot_spares
+from inprocess.rank_assignment import _hot_spares, _spares
 from inprocess.rank_assignment._chain import Chain
 
 __all__ = ["Wrapper"]
@@ -32,7 +32,7 @@ R = TypeVar("R")
 S = TypeVar("S")
 
 _log = logging.getLogger("inprocess")
-_calls: dict[int, object] = {}
+_calls: dict[int, Setup] = {}
 
 
 class _Unrelated:
@@ -46,6 +46,8 @@ class Wrapper:
     options of `FaultToleranceConfig`: they override `config`, and `INPROCESS_<OPTION>` variables
     override both. `store_factory(**store_kwargs)` makes the store for the rendezvous.
     """
+
+    _is_script = False
 
     def __init__(
         self,
@@ -101,6 +103,8 @@ class Wrapper:
 
     def _call(self, fn: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         function, environment = binding.bind(fn, args, kwargs), Environment()
+        if (outer := _calls.get(os.getpid())) and outer.is_script:
+            return _call_within_script(function)
         environment.set(schedulers.variables(os.environ))
         try:
             return self._run(functools.partial(current.serve, function))
@@ -119,11 +123,17 @@ class Wrapper:
             store_factory=self._store_factory,
             store_kwargs=self._store_kwargs,
             journal_callback=self._callback,
+            is_script=self._is_script,
         )
         if not config.enabled:
             if config.inject:
                 _log.warning("inprocess: no injected fault fires, since enabled is off.")
             return plain.run(setup, function)
+        if config.spares >= setup.launch.world_size:
+            raise ValueError(
+                f"spares={config.spares} leaves none of the {setup.launch.world_size} processes "
+                "to train. Launch the spares in addition to the ranks."
+            )
         pid = os.getpid()
         if _calls.setdefault(pid, setup) is not setup:
             raise RestartError(
@@ -136,7 +146,7 @@ class Wrapper:
 
     def _rules(self, config: FaultToleranceConfig) -> Rules:
         limits = [hook for hook in self._hooks["initialize"] if isinstance(hook, RetryController)]
-        policies = _hot_spares.configure(self._policies, config)
+        policies = _spares.configure(_hot_spares.configure(self._policies, config), config)
         return Rules(
             Chain(policies),
             end_on_same_exception=not limits,
@@ -163,3 +173,19 @@ class Wrapper:
                 shown = ", ".join(f"{name}={os.environ[name]!r}" for name in names)
                 _log.warning("inprocess: the environment overrides the code: %s.", shown)
         return config
+
+
+class ScriptWrapper(Wrapper):
+    """The wrapper of `inprocess run --wrap`."""
+
+    _is_script = True
+
+
+def _call_within_script(function: Callable[[CallWrapper], Any]) -> Any:
+    """Calls a wrapped function that `--wrap` did not see, since the script imports it."""
+    if not (call := current.current()).state.rank and not call.iteration:
+        _log.warning(
+            "inprocess: --wrap restarts the whole script, so the options and hooks of the Wrapper "
+            "inside it are not in force. Leave --wrap out to use them."
+        )
+    return function(call)

@@ -51,6 +51,7 @@ class Reporter:
         self._iteration_file = config.checkpoint_iteration_file
         self._attribution: Attribution | None = None
         self._cycle: int | None = None
+        self._size = self._largest = 0
         self._pid, self._attempt, self._announced = os.getpid(), 0, 0.0
         self._first_saved: int | None = None
         self._is_rank_0, self.keeps_journal = False, self.journal.enabled
@@ -64,6 +65,8 @@ class Reporter:
     def attempt_began(self, plan: m.Plan, start: m.Start, restart: Restart | None) -> None:
         _log.debug("inprocess: attempt %d begins, as rank %d.", plan.attempt, plan.rank)
         cause, self._is_rank_0, self._attempt = plan.cause, plan.rank == 0, plan.attempt
+        self._size = plan.active_world_size
+        self._largest = max(self._largest, self._size)
         if plan.rank == 0 and cause and restart:
             self._announce(plan, cause, restart)
         if cause and plan.census:
@@ -86,6 +89,15 @@ class Reporter:
         self.journal.add(records.Recovered(phases, **self._head(self._attempt)))
         if total > max(2 * self._announced, self._announced + _WORTH_A_LINE):
             _log.warning("inprocess: the first step has ended, after %s.", _text.outage(phases))
+
+    def failed(self) -> None:
+        """Suggests spares to a function that has failed for good, if the world has shrunk."""
+        if self._is_rank_0 and self._size < self._largest:
+            _log.error(
+                "inprocess: the world has shrunk from %d ranks to %d. If the script cannot change "
+                "its world size, launch one more process and set INPROCESS_SPARES=1.",
+                *(self._largest, self._size),
+            )
 
     def first_ping(self, step: int | None) -> None:
         # A forked child may ping too.

@@ -18,6 +18,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     calls: int = 0
     outcome: Literal["", "completed", "ended", "refused"] = ""
     """Of the last call. `ended` is said of the job, and `refused` of any successor in this rank."""
+    disabled: bool = False
+    """It has entered a wrapper that was switched off, which is no call."""
     joined: bool = False
     job_address: JobAddress | None = None
     preemption: int = 0

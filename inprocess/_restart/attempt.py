@@ -84,7 +84,7 @@ class Attempt:
         """How the attempt went on this rank, for the coordinator."""
         if not self._report:
             progress, stop = self.scope.progress, self._session.snapshot.stop
-            first_step, step = self._reporter.steps(progress.first_step, progress.step)
+            first_step, step = self._reporter.steps(*progress.steps())
             self._report = msgspec.structs.replace(
                 self._add_replays(self._steps.add_to(self._evidence.report(self.scope), progress)),
                 first_step=first_step,

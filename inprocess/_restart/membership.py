@@ -136,6 +136,9 @@ class Membership:
         self._status_file.update(outcome="ended" if applying else "completed")
 
     def say_why_leaving(self, error: BaseException, last: Attempt | None) -> None:
+        gave_up = isinstance(end := self.verdict, m.End) and (end.signature or end.kind == "stop")
+        if gave_up or (not self.verdict and type(error) is SystemExit):
+            self._reporter.failed()
         if self.verdict:
             return
         if isinstance(error, KeyboardInterrupt | RestartAbort):

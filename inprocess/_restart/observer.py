@@ -56,7 +56,7 @@ class Observer:
         return self._watchdog.idle() if self.attempt else math.inf
 
     def step(self) -> int | None:
-        return attempt.progress.step if (attempt := self.attempt) else None
+        return attempt.progress.steps()[1] if (attempt := self.attempt) else None
 
     def lift_fence(self) -> None:
         """For a rank whose user code has stopped for good."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from inprocess._launch.variables import Launch
+from inprocess._reporting.status import StatusFile
 from inprocess._restart.entry import Function, call_to_the_end
 from inprocess._restart.participants import Participants
 from inprocess._restart.setup import Setup
@@ -27,6 +28,7 @@ from inprocess.timeouts import Timeouts
 
 
 def run(setup: Setup, function: Function) -> Any:
+    StatusFile().update(disabled=True)
     pid, stack = os.getpid(), contextlib.ExitStack()
     call, finish = _begin(setup.config, setup.launch, setup.layout, stack)
     try:

@@ -23,6 +23,8 @@ class Setup:
     store_factory: Callable[..., Any] | None
     store_kwargs: Mapping[str, Any]
     journal_callback: Callable[[dict[str, Any]], object] | None
+    is_script: bool = False
+    """The function runs a script that knows nothing of us, and so reports no steps."""
 
     @property
     def layout(self) -> Layout | None:

@@ -9,6 +9,7 @@ from torch.distributed import distributed_c10d as c10d
 from inprocess._membership.protocol import messages as m
 from inprocess._reporting.records import phases
 from inprocess._restart.outage import OutageClock
+from inprocess._restart.step_numbers import StepNumbers
 from inprocess._torch.patches import Patches
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._watchdog.progress import Progress
@@ -17,16 +18,22 @@ from inprocess._watchdog.progress import Progress
 class StepTracker:
     """Follows one attempt at a time. A step is an optimizer's, or with none in sight, a ping."""
 
-    def __init__(self, optimizers: OptimizerSteps, patches: Patches) -> None:
+    def __init__(self, optimizers: OptimizerSteps, patches: Patches, numbered: bool) -> None:
         self.clock: OutageClock | None = None
         self._optimizers, self._progress = optimizers, Progress()
         self._reports = False
         """Whether any attempt has shown progress."""
+        self._numbers = StepNumbers(patches) if numbered else None
+        optimizers.before += [self._numbers.before_step] if self._numbers else []
         optimizers.made, optimizers.after = self.built, self._updated
         patches.add(c10d, "_new_process_group_helper", self._new_group)
 
-    def follow(self, progress: Progress, clock: OutageClock | None) -> None:
+    def follow(
+        self, progress: Progress, clock: OutageClock | None, best: int | None = None
+    ) -> None:
         self._progress, self.clock = progress, clock
+        if self._numbers:
+            self._numbers.begin(best)
 
     @property
     def has_stepped(self) -> bool:
@@ -60,6 +67,8 @@ class StepTracker:
     def _updated(self) -> None:
         progress, self._reports = self._progress, True
         progress.updates, progress.updated = progress.updates + 1, time.monotonic()
+        if self._numbers:
+            progress.counts_from = self._numbers.first
         if self.clock:
             self.clock.stepped()
 

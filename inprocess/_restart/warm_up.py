@@ -145,8 +145,9 @@ class WarmUp:
 
         self._steps.follow(scope.progress, None)
         self._compilations.follow(scope.progress, lambda: None)
-        vars(call)["ping"], self._optimizers.before = ping, end
-        stack.callback(setattr, self._optimizers, "before", None)
+        vars(call)["ping"] = ping
+        self._optimizers.before.insert(0, end)
+        stack.callback(self._optimizers.before.remove, end)
 
 
 def _stand_in_state(spare: State, job: m.Standby) -> State:

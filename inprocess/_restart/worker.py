@@ -173,7 +173,7 @@ class _Worker:
         backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
         self._groups = ProcessGroups(backends, patches, host.store, self._quiet, reaper)
         self._optimizers = OptimizerSteps(patches, stack)
-        self._steps = StepTracker(self._optimizers, patches)
+        self._steps = StepTracker(self._optimizers, patches, self._setup.is_script)
         stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
         self._compilations = CompilationWatch(optional, stack, min(0.5, self._watchdog.soft / 8))
         stack.callback(self._groups.close)
@@ -333,7 +333,7 @@ class _Worker:
             backend_waits=self._groups.is_waiting,
         )
         clock = OutageClock(plan.cause, start, heard_at, self._recovered)
-        self._steps.follow(scope.progress, clock)
+        self._steps.follow(scope.progress, clock, plan.score.best)
         if self._config.warm_spares:
             self._handover.offer()
         entry = Entry(

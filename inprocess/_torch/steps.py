@@ -25,7 +25,7 @@ class OptimizerSteps:
 
     def __init__(self, patches: Patches, stack: contextlib.ExitStack) -> None:
         self.made: Callable[[], None] = lambda: None
-        self.before: Callable[[Optimizer], None] | None = None
+        self.before: list[Callable[[Optimizer], None]] = []
         self.after: Callable[[], None] = lambda: None
         self._any = self._traced = False
         self._pid = os.getpid()
@@ -45,7 +45,8 @@ class OptimizerSteps:
 
     def _before(self, optimizer: Optimizer, *arguments: object) -> None:
         if not torch.compiler.is_compiling() and self.before and self._is_real():
-            self.before(optimizer)
+            for listener in self.before:
+                listener(optimizer)
 
     def _after(self, *arguments: object) -> None:
         if torch.compiler.is_compiling():

@@ -62,6 +62,8 @@ class Progress:
         self.pings = self.updates = 0
         self.updated = 0.0
         """When an optimizer last ended a step. `updates` counts those. They are no pings."""
+        self.counts_from: int | None = None
+        """If set, `updates` stand in for the steps that no ping names."""
         self._steps: int | None = None
 
     def begin(self, limits: Limits) -> None:
@@ -81,6 +83,12 @@ class Progress:
             self.first_step = self.step = step
         elif step > self.step:
             self.step = step
+
+    def steps(self) -> tuple[int | None, int | None]:
+        """The first step and the highest."""
+        if self.step is None and self.counts_from is not None:
+            return self.counts_from, self.counts_from + self.updates
+        return self.first_step, self.step
 
     def open(self, name: str, limits: Limits) -> float:
         now = monotonic()

@@ -76,6 +76,10 @@ class Supervisor:
         return 128 + signal.SIGTERM
 
     @property
+    def met_a_wrapper(self) -> bool:
+        return any(child.status.calls or child.status.disabled for child in self._children)
+
+    @property
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.code is None]
 

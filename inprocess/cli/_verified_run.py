@@ -1,7 +1,6 @@
 """One run of the script for `inprocess verify`, from its launch to its last process's end."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -35,11 +34,11 @@ class Run:
         self.codes: dict[int, int] = {}
         """By launch rank, the exit codes of the processes that ended by themselves."""
 
-    def execute(self, script: Sequence[str], timeout: float, show: Callable[[int], None]) -> None:
+    def execute(self, command: Sequence[str], timeout: float, show: Callable[[int], None]) -> None:
         """`show` is given the step reached. `timeout` limits the time with no news."""
         self.plan.journal.mkdir(parents=True)
         try:
-            self._watch(self._start([sys.executable, "-u", *script]), timeout, show)
+            self._watch(self._start(list(command)), timeout, show)
         finally:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             end_descendants()

@@ -11,6 +11,7 @@ import click
 from inprocess._launch import schedulers, variables
 from inprocess._launch.variables import Launch
 from inprocess.cli._child import end_descendants
+from inprocess.cli._command import command, module_option, wrap_option
 from inprocess.cli._supervisor import Supervisor
 from inprocess.config import from_environment
 
@@ -21,12 +22,16 @@ from inprocess.config import from_environment
 @click.option(
     "--inject", metavar="PLAN", multiple=True, help="Faults to rehearse; may be repeated."
 )
+@wrap_option
+@module_option
 @click.argument("script", type=click.Path())
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
     nproc: int | None,
     respawn: bool,
     inject: tuple[str, ...],
+    wrap: bool,
+    module: bool,
     script: str,
     arguments: tuple[str, ...],
 ) -> None:
@@ -37,11 +42,12 @@ def run(
 
     \b
     Examples:
+      inprocess run --nproc 4 --wrap -m package.train
       inprocess run --nproc 4 --respawn train.py --epochs 3
       inprocess run --nproc 4 --inject "kill:rank=1,step=20" train.py
       torchrun --nproc-per-node 8 -m inprocess run train.py
     """
-    if not os.path.exists(script):
+    if not module and not os.path.exists(script):
         raise click.ClickException(f"The script {script!r} does not exist.")
     if inject:
         os.environ["INPROCESS_INJECT"] = ";".join(inject)
@@ -53,15 +59,20 @@ def run(
             parse(str(plan), Launch.read(environs[0]).world_size)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    command = [sys.executable, "-u", script, *arguments]
+    words = command(script, arguments, wrap=wrap, module=module)
     with tempfile.TemporaryDirectory(prefix="inprocess-") as folder:
-        supervisor = Supervisor(command, Path(folder), whole_job=bool(nproc), respawn=respawn)
+        supervisor = Supervisor(words, Path(folder), whole_job=bool(nproc), respawn=respawn)
         try:
             for environ in environs:
                 supervisor.start(environ)
             code = supervisor.supervise()
         finally:
             end_descendants()
+        if plan and not code and not supervisor.met_a_wrapper:
+            raise click.ClickException(
+                "No fault was injected, since the script never entered a wrapper. "
+                "Add --wrap to run an unmodified script."
+            )
     sys.exit(code)
 
 

@@ -18,6 +18,7 @@ from inprocess import _text
 from inprocess._verification.records import Committed, Fault, Plan, Remembered
 from inprocess.cli import _verdict
 from inprocess.cli._child import adopt_orphans
+from inprocess.cli._command import command, module_option, wrap_option
 from inprocess.cli._verdict import FEWEST_COMMITS, Failure
 from inprocess.cli._verified_run import Run
 from inprocess.cli._wording import counted
@@ -54,13 +55,17 @@ def _finite(context: click.Context, parameter: click.Parameter, value: float) ->
     callback=_finite,
     help="The seconds that the start, or one step, may take.",
 )
-@click.argument("script", type=click.Path(exists=True))
+@wrap_option
+@module_option
+@click.argument("script", type=click.Path())
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def verify(
     nproc: int,
     commits: int,
     tolerance: float,
     timeout: float,
+    wrap: bool,
+    module: bool,
     script: str,
     arguments: tuple[str, ...],
 ) -> None:
@@ -71,6 +76,9 @@ def verify(
 
     Example: inprocess verify --nproc 2 train.py --epochs 3
     """
+    if not module and not os.path.exists(script):
+        raise click.BadParameter(f"Path {script!r} does not exist.", param_hint="'SCRIPT'")
+    words = command(script, arguments, wrap=wrap, module=module)
     click.echo(_WARNING, err=True)
     adopt_orphans()
     for signum in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT:
@@ -80,7 +88,7 @@ def verify(
         with tempfile.TemporaryDirectory(prefix="inprocess-") as folder:
             os.mkdir(states := os.path.join(folder, "states"))
             plan = Plan(folder, states, False, nproc, commits, tolerance)
-            click.echo(_Verification(plan, ["--", script, *arguments], timeout).run())
+            click.echo(_Verification(plan, words, timeout).run())
     except OSError as error:
         click.echo(_verdict.cannot_judge(_text.exception(error)))
         sys.exit(2)
@@ -94,7 +102,7 @@ class _Verification:
     """The three runs."""
 
     _plan: Plan
-    _script: Sequence[str]
+    _command: Sequence[str]
     _timeout: float
 
     def run(self) -> str:
@@ -122,7 +130,7 @@ class _Verification:
         with bar:
             task = bar.add_task("", total=run.plan.commits)
             run.execute(
-                self._script,
+                self._command,
                 self._timeout,
                 lambda step: bar.update(task, completed=step, refresh=True),
             )

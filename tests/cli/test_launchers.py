@@ -101,6 +101,20 @@ def test_job_loses_rank_0_to_sigkill_and_exits_0(start, launcher):
     assert finishers(process) == [(str(rank), "3", str(rank % per_node)) for rank in (1, 2, 3)]
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_unmodified_script_loses_rank_0_to_a_spare(start, launcher):
+    line, needs, _ = LAUNCHERS[launcher]
+    line = line.replace(
+        "train.py", f"--wrap --inject kill:rank=0,step=5 {ROOT}/examples/plain_ddp.py"
+    )
+    process = start(line, needs=needs, INPROCESS_SPARES="1")
+    output = process.communicate(timeout=180)[0]
+    assert process.returncode == 0, output
+    assert "spare 3 as rank 0" in output
+    assert output.count("Trained on 3 ranks") == 1
+
+
 @pytest.mark.parametrize(
     ("launcher", "victims"),
     [

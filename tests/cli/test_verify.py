@@ -85,7 +85,7 @@ class Forked:
             os.dup2(output.fileno(), 2)
             os.environ.update(environ)
             torch.seed()
-            sys.argv = command[command.index("--") + 1 :]
+            sys.argv = command[2:]
             runpy.run_path(sys.argv[0], run_name="__main__")
             os._exit(0)
         except BaseException:
