@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 _Step = Callable[[], Any]
 
-_OF_AN_OBJECT = ctypes.PYFUNCTYPE(None, ctypes.py_object)
+# By address: given the object, ctypes would look up its attributes, which can run any code.
+_OF_AN_OBJECT = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 _UNTRACK = _OF_AN_OBJECT(("PyObject_GC_UnTrack", ctypes.pythonapi))
 _TRACK = _OF_AN_OBJECT(("PyObject_GC_Track", ctypes.pythonapi))
 
@@ -103,9 +104,9 @@ def _freeze_but(rest: list[Any]) -> list[_Step]:
     """`gc.freeze` takes all that the collector tracks, so it does not track `rest` meanwhile."""
     run = collections.deque[None](maxlen=0).extend
     return [
-        partial(run, map(_UNTRACK, rest)),
+        partial(run, map(_UNTRACK, map(id, rest))),
         gc.freeze,
-        partial(run, map(_TRACK, rest)),
+        partial(run, map(_TRACK, map(id, rest))),
         rest.clear,
     ]
 

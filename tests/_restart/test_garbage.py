@@ -67,3 +67,17 @@ def test_cycle_that_a_module_held_when_it_was_frozen_is_still_freed(run_alone):
         return throw()
 
     assert run_alone(train) == [True, False]
+
+
+def test_freezing_runs_no_code_of_the_objects(run_alone):
+    class Touchy:
+        def __getattribute__(self, name):
+            raise RuntimeError(name)
+
+    def train(call, library):
+        library.state = held = [Touchy(), weakref.proxy(Touchy())]
+        others = [Touchy(), weakref.proxy(Touchy())]
+        call.ping()
+        return [id(objects[0]) in introspection.unfrozen() for objects in (held, others)]
+
+    assert run_alone(train) == [False, True]
