@@ -165,7 +165,7 @@ PATIENT = {"initialize": RetryController(12), "max_no_progress_cycles": 0}
         ("nan", [3], 1, 2, {}),
         ("nan", [3, 4], 2, 4, PATIENT),
         ("at once", [4], 2, 2, {}),
-        ("no trace", [3], 2, 4, PATIENT),
+        ("no trace", [3], 2, 4, {}),
     ],
 )
 def test_no_good_batch_is_skipped_with_accumulation(run, how, bad, skip_after, restarts, options):

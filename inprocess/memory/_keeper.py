@@ -79,7 +79,8 @@ class MemoryKeeper(Participant):
                 "remember() was called twice in one attempt. Pass all objects at once."
             )
         placement = self._placement(store, gate)
-        if placement.restarts or options.checkpoint_dir or self._config.replica_check_interval:
+        checks = self._config.check_numerics or self._config.replica_check_interval
+        if placement.restarts or options.checkpoint_dir or checks:
             placement.check(options.layout)
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())

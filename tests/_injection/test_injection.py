@@ -114,6 +114,7 @@ def test_fault_that_never_fired_is_reported(run):
         ("kill:rate=0.5", "Write '6/h'"),
         ("kill:rate=1/fortnight", "rate="),
         ("kill:rank=1,step=2,duration=3", "goes with sleep"),
+        ("kill:rank=1,step=2,persist=on", "goes with nan"),
         ("kill:rank=1,step=2;" * 1000, "longer than"),
     ],
     ids=lambda value: value[:30],

@@ -11,7 +11,7 @@ from inprocess._reporting.records import Reader
 from inprocess.data import GlobalBatchLoader
 from tests.memory.training import BATCH, Training, whole
 
-DATA = torch.randn(BATCH * 16, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+DATA = torch.randn(BATCH * 80, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
 @attrs.frozen
@@ -22,29 +22,34 @@ class Course:
     steps: int = 6
     spoil: object = lambda me, call, memory, loader, loss: loss
     poison: tuple = ()
-    """Pairs of a batch, and a rank whose share of it holds a NaN."""
+    """Pairs of a batch, and its sample that is NaN, which goes to the rank of that number."""
     without: tuple = ()
+    epoch: int = 16
     together: int = 1
     skip_after: int | None = None
     options: dict = attrs.field(factory=dict, eq=False)
 
     def __call__(self, me, call):
         dist.init_process_group("gloo")
-        data, model = DATA.clone(), Training(self.kind).build(0)
+        data = DATA[: BATCH * self.epoch].clone()
+        model = Training(self.kind.removeprefix("compiled ")).build(0)
+        forward = torch.compile(model, backend="aot_eager") if "compiled" in self.kind else model
         for batch, rank in self.poison:
             data[batch * BATCH + rank] = torch.nan
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
         optimizer.register_step_post_hook(lambda *_: self.check_update(me, model))
-        skipping = {"skip_after": self.skip_after, "call": call}
-        loader = GlobalBatchLoader(data, BATCH, shuffle=False, **skipping)
+        loading = {"skip_after": self.skip_after, "call": call}
+        if self.kind == "fsdp+tp":
+            loading |= {"rank": dist.get_rank() // 2, "num_replicas": dist.get_world_size() // 2}
+        loader = GlobalBatchLoader(data, BATCH, shuffle=False, **loading)
         memory = call.remember(model=model, optimizer=optimizer, loader=loader, **self.options)
         me.log("resumed", step=memory.step, iteration=call.iteration, rank=call.state.rank)
         batches = (b for _ in iter(int, 1) for b in loader if loader.step - 1 not in self.without)
         while memory.step < self.steps:
             optimizer.zero_grad()
-            for _ in range(self.together):
-                batch = next(batches)
-                loss = (model(batch) - batch[:, :1].sin()).square().mean()
+            for left in reversed(range(self.together)):
+                batch, model.require_backward_grad_sync = next(batches), not left
+                loss = (forward(batch) - batch[:, :1].sin()).square().mean()
                 self.spoil(me, call, memory, loader, loss).backward()
             optimizer.step()
             memory.commit()

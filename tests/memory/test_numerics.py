@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import attrs
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from inprocess.cli import main
 from inprocess.health_check import FaultCounter
 from inprocess.initialize import RetryController
+from inprocess.testing import rehearse
 from tests.harness import die, throw, until
 from tests.memory.miscomputing import Course, history, verdicts, weights
 from tests.memory.training import with_spares
@@ -74,6 +76,8 @@ def test_one_off_nan_is_replayed(checked, clean, journal, kind):
         ("fsdp", 1, {"every": 4}),
         soak("ddp", 2, {"snapshot": True}),
         soak("fsdp", 0, {}),
+        soak("compiled ddp", 1, {}),
+        soak("compiled fsdp", 1, {}),
     ],
 )
 def test_bad_process_gives_way_to_a_spare(checked, clean, journal, kind, victim, options):
@@ -92,6 +96,14 @@ def test_with_no_spare_two_ranks_change_places(checked, clean, journal, kind):
     assert [event["rank"] for event in job.events("resumed", 1)] == [1, 1, 0]
     assert list(job.raised) == [1]
     assert weights(job) == clean(Course(kind))
+
+
+@pytest.mark.soak
+def test_bad_process_is_found_under_tensor_parallelism(checked, clean, journal):
+    plan = "nan:rank=3,step=3,persist=on"
+    job = checked(Course("fsdp+tp"), 5, inject=plan, **with_spares(4))
+    assert verdicts(journal) == [("hardware", 3, [3])]
+    assert weights(job) == clean(Course("fsdp+tp"), 4)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +214,28 @@ def test_nan_that_arises_after_the_reduction_is_found(checked, journal):
     assert verdicts(journal) == [("transient", 2, [0])]
 
 
+def test_second_update_of_a_step_is_never_committed(run, journal):
+    def train(me, call):
+        dist.init_process_group("gloo")
+        models = nn.ModuleList(nn.parallel.DistributedDataParallel(nn.Linear(2, 1)) for _ in "ab")
+        first, second = (torch.optim.SGD(model.parameters(), 0.1) for model in models)
+        memory = call.remember(models=models, first=first, second=second)
+        while memory.step < 4:
+            for model, optimizer in zip(models, [first, second], strict=True):
+                bad = (call.iteration, me.rank, memory.step, optimizer) == (0, 1, 2, second)
+                (model(torch.ones(2)).sum() * (torch.nan if bad else 1)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            memory.commit()
+        return all(bool(parameter.isfinite().all()) for parameter in models.parameters())
+
+    assert run(train, 2, check_numerics=True, journal_dir=str(journal)).returned == {
+        0: True,
+        1: True,
+    }
+    assert verdicts(journal) == [("transient", 2, [1])]
+
+
 def test_update_by_hand_is_never_committed(checked):
     def train(me, call):
         memory = call.remember(model=(model := nn.Linear(2, 1)))
@@ -229,6 +263,19 @@ def test_step_that_cannot_be_replayed_is_an_error(run, late, options, message):
         memory.reject("why")
 
     assert message in run(functools.partial(small, update=update), 1, **options).raised[0]
+
+
+@pytest.mark.soak
+def test_evicted_rank_is_not_started_again(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "from tests.harness import Me, wrapped\n"
+        "from tests.memory.miscomputing import Course, Path\n"
+        "wrapped(Me(Path(__file__).parent, 0), Course(steps=200), grow=True)\n"
+    )
+    env = {"INPROCESS_CHECK_NUMERICS": 1, "PYTHONPATH": Path(__file__).parents[2]}
+    done = rehearse(script, nproc=3, inject="nan:rank=1,step=3,persist=on", respawn=True, env=env)
+    assert [restart["cause"] for restart in done.restarts] == ["numerics"] * 3
+    assert "has joined" not in done.output
 
 
 def test_transient_fault_is_counted_in_the_ledger(jobs):
