@@ -56,6 +56,8 @@ class Services:
     last_restart: Callable[[], Restart | None] = lambda: None
     restored: Callable[[], None] = lambda: None
     first_ping: Callable[[int | None], None] = lambda step: None
+    updates: Callable[[], int | None] = lambda: None
+    """Counts this attempt's optimizer steps, if those can be seen."""
     await_device: Callable[[], bool] = lambda: False
     """Returns whether there is one."""
     warming_up: bool = False

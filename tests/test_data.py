@@ -173,6 +173,36 @@ def test_no_good_batch_is_skipped_with_accumulation(run, how, bad, skip_after, r
     assert job.returned == {0: [bad, restarts], 1: [bad, restarts]}
 
 
+def test_no_good_batch_is_skipped_in_a_loop_that_remembers_nothing(run):
+    def train(me, call):
+        weight = torch.nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        loader = GlobalBatchLoader(range(9), 1, shuffle=False, skip_after=2, call=call)
+        loader.step = max(me.kept, default=0)
+        for count, batch in enumerate(loader, 1):
+            (weight * (torch.nan if batch == 2 else 1)).backward()
+            if count % 2 == 1:
+                continue
+            assert weight.grad.isfinite()
+            optimizer.step()
+            optimizer.zero_grad()
+            me.kept.append(loader.step)
+        return loader.skipped
+
+    assert run(train, 1).returned == {0: [2]}
+
+
+def test_later_bad_batch_between_two_commits_clears_no_earlier_one(run):
+    def train(me, call):
+        loader = GlobalBatchLoader(range(12), 1, shuffle=False, skip_after=1, call=call)
+        call.remember(loader=loader)
+        for batch in loader:
+            assert batch not in (5, 9), batch
+        return loader.skipped, call.iteration
+
+    assert run(train, 1).returned == {0: [[5, 9], 2]}
+
+
 def test_no_batch_is_blamed_for_weights_that_hold_a_nan(run):
     def train(me, call):
         model = torch.nn.Linear(1, 1)

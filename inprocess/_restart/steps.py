@@ -41,6 +41,9 @@ class StepTracker:
         progress = self._progress
         return bool(progress.updates) or (progress.pings > 1 and not self._optimizers.expected)
 
+    def updates(self) -> int | None:
+        return self._progress.updates if self._optimizers.expected else None
+
     def add_to(self, report: m.Report, progress: Progress) -> m.Report:
         """Says for how long the attempt had shown no progress, if the function ever shows any."""
         last = max(progress.began, progress.pinged, progress.updated)

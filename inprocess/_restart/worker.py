@@ -398,6 +398,7 @@ class _Worker:
             last_restart=lambda: clock.restart,
             restored=clock.built,
             first_ping=first_ping,
+            updates=self._steps.updates,
             await_device=cuda.synchronize,
         )
 

@@ -1,5 +1,6 @@
 """Finds the tensors that hold a NaN or an infinity, in one read of each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -20,12 +21,17 @@ def total(tensor: Tensor) -> Tensor:
     return values.sum() if values.dtype in _WIDE else values.sum(dtype=torch.float32)
 
 
-def are_finite(totals: Iterable[Tensor]) -> bool:
-    """Reads one number from each device that they are on."""
+def merged(totals: Iterable[Tensor]) -> list[Tensor]:
+    """One total for each device, left there."""
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for each in totals:
         by_device[each.device].append(each)
-    return all(bool(torch.stack(found).sum().isfinite()) for found in by_device.values())
+    return [torch.stack(found).sum() for found in by_device.values()]
+
+
+def are_finite(totals: Iterable[Tensor]) -> bool:
+    """Reads one number from each device that they are on."""
+    return all(math.isfinite(each.item()) for each in merged(totals))
 
 
 def not_finite(named: Mapping[K, Tensor]) -> list[K]:

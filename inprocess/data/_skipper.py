@@ -8,7 +8,7 @@ import msgspec
 import torch.distributed as dist
 
 from inprocess._torch import stores
-from inprocess.call import CallWrapper
+from inprocess.call import CallWrapper, Services
 from inprocess.data._skips import BEFORE_ANY, Skips, judge
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ _kept: "weakref.WeakKeyDictionary[object, dict[str, Skips]]" = weakref.WeakKeyDi
 class Skipper:
     """Serves one loader in one attempt. Made with no arguments, it skips nothing."""
 
-    def __init__(self, skips: Skips | None = None, memory: "MemoryKeeper | None" = None) -> None:
-        self._skips, self._memory = skips or Skips(), memory
+    def __init__(self, skips: Skips | None = None, services: Services | None = None) -> None:
+        self._skips, self._services = skips or Skips(), services
         self._last: int | None = None
 
     @classmethod
@@ -41,7 +41,7 @@ class Skipper:
             mine.in_hand = mine.in_hand if counts else None
             mine = _judge_together(call, name, mine, limit)
         mine.attempt, kept[name] = call.iteration, mine
-        return cls(mine, memory)
+        return cls(mine, call._services)
 
     @property
     def skipped(self) -> list[int]:
@@ -49,16 +49,18 @@ class Skipper:
 
     def hand_out(self, batch: int | None) -> None:
         """Notes the next batch, or the end of an epoch, and what came of the last one."""
-        skips, memory = self._skips, self._memory
+        if not (services := self._services):
+            return
+        skips, memory = self._skips, services.memory
         skips.in_hand = batch
-        if memory and batch is not None:
-            self._follow_commits(batch, memory.step)
+        if batch is not None:
+            self._follow_commits(batch, services.updates() if memory.step is None else memory.step)
             self._watch_numbers(batch, memory)
             self._last = batch
-        if memory:
-            memory.replays.may_skip, memory.replays.searching = batch is not None, skips.is_on_trial
+        memory.replays.may_skip, memory.replays.searching = batch is not None, skips.is_on_trial
 
     def _follow_commits(self, batch: int, commits: int | None) -> None:
+        """Without `remember`, an optimizer's steps stand in for commits."""
         skips, last = self._skips, self._last
         if last is not None and commits is not None and commits == skips.commits:
             skips.uncommitted.append(last)

@@ -38,7 +38,8 @@ class Skips(msgspec.Struct):
     def is_on_trial(self) -> bool:
         """Whether a failure now would show that the wrong candidate was skipped."""
         held, another = [*self.uncommitted, self.in_hand], self.evident and self.tainted is not None
-        return not another and any(batch in held for batch in self.candidates)
+        got_further = len(held) > len(self.candidates)
+        return not another and not got_further and any(batch in held for batch in self.candidates)
 
 
 def judge(views: list[Skips], limit: int) -> Skips:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from inprocess._backends.stateless import Adopt
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.threads import poll
-from inprocess._torch import finite
 from inprocess._torch.stores import JobStore
 from inprocess._watchdog.scope import Gate
 from inprocess.config import FaultToleranceConfig
@@ -22,7 +21,7 @@ from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
-from inprocess.memory._numerics.gradients import gradients_are_finite, parameters
+from inprocess.memory._numerics.gradients import gradients_are_finite, hold_nan, parameters
 from inprocess.memory._numerics.replays import Replays
 from inprocess.memory._options import Options
 from inprocess.memory._recorder import Call, Recorder
@@ -102,10 +101,8 @@ class MemoryKeeper(Participant):
 
     def has_bad_numbers(self, in_gradients: bool) -> bool:
         """Whether a parameter holds a NaN or, if asked, a gradient is not finite."""
-        found = dict(enumerate(parameters(self.objects()) if self._recorder else ()))
-        if any(finite.has_nan(found[number]) for number in finite.not_finite(found)):
-            return True
-        return in_gradients and not gradients_are_finite(found.values())
+        found = parameters(self.objects()) if self._recorder else []
+        return hold_nan(found) or (in_gradients and not gradients_are_finite(found))
 
     @property
     def has_snapshots(self) -> bool:

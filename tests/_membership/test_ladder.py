@@ -66,6 +66,23 @@ def test_failure_on_another_rank_in_the_replay_clears_the_first():
     assert (again.stage, again.suspects) == ("again", {2: 2})
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_check_is_judged_only_with_the_replay_that_it_was_made_in(order):
+    """The coordinator died after some ranks had heard of the start, or a replacement has joined."""
+
+    def after(*reports):
+        return ladder.decide(dict(enumerate(reports[::order])), PEERS, range(3), [3])
+
+    bad = m.Check(7, "bad", {1: 1})
+    again = decide(m.Replay(), bad).replay
+    moved = decide(again, bad).replay
+    assert after(m.Report(replay=again), m.Report(check=bad)).replay == again
+    assert after(m.Report(replay=moved), m.Report(replay=again, check=bad)) == ladder.Decision(
+        moved
+    )
+    assert after(m.Report(), m.Report(replay=moved, check=m.Check(7))).evicted == (1,)
+
+
 def test_replay_outlasts_another_fault_only_on_the_same_data():
     replay = m.Replay(7, "moved", {1: 1}, stand_in=3, size=3)
     assert decide(replay, None) == ladder.Decision(replay)

@@ -106,3 +106,22 @@ def test_step_waits_for_no_whole_device_and_pins_little_more_than_it_holds(on_gp
     syncs, pinned = on_gpu(train, size=2, env=FRESH_MEMORY).returned[0]
     assert syncs == 0
     assert 18 * snapshot <= pinned <= 1.1 * 18 * snapshot
+
+
+@pytest.mark.skipif(not ON_STAND_IN, reason="needs hardware that counts its calls: the stand-in")
+def test_checks_of_numerics_wait_for_no_whole_device(on_gpu):
+    def train(me, call):
+        init(me)
+        model = torch.nn.ParameterList([put(me, 1.0, 3.0)])
+        optimizer = Assign(model.parameters())
+        memory = call.remember(model=model, optimizer=optimizer)
+        before = stand_in().standin_device_syncs()
+        for _ in range(3):
+            optimizer.zero_grad()
+            model[0].backward(put(me, 2.0, 4.0))
+            optimizer.step()
+            memory.commit()
+        return call.iteration, stand_in().standin_device_syncs() - before
+
+    job = on_gpu(train, size=2, env=FRESH_MEMORY, check_numerics=True, replica_check_interval=1)
+    assert job.returned == {0: [0, 0], 1: [0, 0]}

@@ -278,7 +278,7 @@ def test_evicted_rank_is_not_started_again(tmp_path):
     assert "has joined" not in done.output
 
 
-def test_transient_fault_is_counted_in_the_ledger(jobs):
+def test_transient_fault_and_drift_are_counted_in_the_ledger(jobs):
     def train(me, call):
         result = Course()(me, call)
         me.log("trained")
@@ -289,11 +289,46 @@ def test_transient_fault_is_counted_in_the_ledger(jobs):
         answer = CliRunner().invoke(main, ["status", "--json", "--pid", str(job.pids[0])]).output
         return [row["miscomputed"] for row in json.loads(answer)["ranks"]]
 
-    job = jobs.wrap(train, 2, check_numerics=True, inject="nan:rank=1,step=1; nan:rank=1,step=3")
-    job.await_event("trained", 2)
-    until(lambda: counts() == [0, 2])
+    plan = "nan:rank=1,step=1; nan:rank=1,step=2; bitflip:rank=2,step=3"
+    job = jobs.wrap(train, 3, check_numerics=True, replica_check_interval=2, inject=plan)
+    job.await_event("trained", 3)
+    until(lambda: counts() == [0, 2, 1])
     job.log("asked")
-    assert sorted(job.wait().returned) == [0, 1]
+    assert sorted(job.wait().returned) == [0, 1, 2]
+
+
+def spoil_weight(ranks):
+    """The update of step 2 leaves a NaN in a weight of those processes, once."""
+
+    def spoil(me, call, memory, loader, loss):
+        def after_update(optimizer, *_):
+            optimizer.param_groups[0]["params"][0].data[0, 0] = torch.nan
+
+        if (call.iteration, memory.step) == (0, 2) and me.rank in ranks:
+            memory._recorder.objects.given["optimizer"].register_step_post_hook(after_update)
+        return loss
+
+    return spoil
+
+
+def test_nan_in_the_weights_of_one_replica_is_no_fault_of_the_data(checked, clean, journal):
+    job = checked(Course(spoil=spoil_weight([1]), skip_after=2), 3)
+    assert verdicts(journal) == [("drift", 3, [1])]
+    assert weights(job) == clean(Course())
+
+
+def test_nan_in_all_weights_is_no_fault_of_the_data(checked, journal):
+    job = checked(Course(spoil=spoil_weight([0, 1]), skip_after=2), 2)
+    assert job.codes == {0: 93, 1: 93}
+    assert "since the weights hold a NaN, and there is no finite checkpoint" in job.raised[0]
+    assert verdicts(journal) == []
+
+
+@pytest.mark.soak
+def test_nan_in_all_weights_gives_way_to_a_checkpoint(checked, clean, tmp_path):
+    options = {"checkpoint_dir": tmp_path / "saved", "checkpoint_every": 2}
+    job = checked(Course(spoil=spoil_weight([0, 1, 2]), options=options), 3)
+    assert weights(job) == clean(Course())
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,9 @@ def decide(
     spares: Sequence[int],
 ) -> Decision:
     """`active` and `spares` are the processes that could take a suspect's rank."""
-    replay = next((report.replay for report in reports.values()), m.Replay())
-    checks = [report.check for report in reports.values() if report.check]
-    # A rank that was interrupted early may know only that the replay passed.
-    if not (check := max(checks, key=lambda c: (c.step, c.kind != "clean"), default=None)):
+    newest = max(reports.values(), key=_recency, default=m.Report())
+    replay, check = newest.replay, newest.check
+    if not check:
         return Decision(replay)
     if not ends_attempt(replay, check):
         return Decision(_closed(replay))
@@ -111,6 +110,16 @@ def describe(check: m.Check, peers: Mapping[int, m.Peer] | None = None) -> str:
     return f"the replicas differed at step {check.step}, with no majority"
 
 
+def _recency(report: m.Report) -> tuple[int, int, int, bool]:
+    """Reports differ, and a check means something only beside the replay that it was made in.
+
+    A rank may have missed the start of the last attempt, or have joined the job since. One that
+    was interrupted early may know only that the replay passed.
+    """
+    replay, check = report.replay, report.check or m.Check(-1)
+    return replay.furthest, replay.count, check.step, check.kind != "clean"
+
+
 def _after_step(
     replay: m.Replay,
     fresh: m.Replay,
@@ -131,6 +140,9 @@ def _after_step(
             return _blame_data(fresh, check, f"{describe(check)}, {why}", (suspect,))
         return Decision(replace(replay, suspects=left, count=fresh.count), f"{what} as well", arose)
     if replay.stage == "again" and _is_about(replay, check) and _recurs(replay, check):
+        if check.spoiled:
+            why = "since the weights hold a NaN, and there is no finite checkpoint to go back to"
+            return Decision(fresh, f"{describe(check)}, {why}", ends_job=True)
         if check.more or replay.more or not others:
             why = "also in a replay, and no other process can be tried"
             return _blame_data(fresh, check, f"{describe(check)}, {why}", arose)

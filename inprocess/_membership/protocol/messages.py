@@ -100,6 +100,8 @@ class Check(Record, frozen=True):
     """How many others it arose on."""
     text: str = ""
     may_skip: bool = False
+    spoiled: bool = False
+    """The weights held a NaN before the step."""
 
 
 class Replay(Record, frozen=True):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from inprocess._membership.protocol import messages as m
@@ -12,7 +11,7 @@ from inprocess._torch import finite, optimizers
 from inprocess._torch.backward import GradientHooks
 from inprocess.exception import RestartAbort
 from inprocess.memory._capture.objects import Objects
-from inprocess.memory._numerics.gradients import gradients_are_finite, parameters
+from inprocess.memory._numerics.gradients import gradients_are_finite, hold_nan, parameters
 from inprocess.memory._numerics.replays import Replays
 from inprocess.memory._replication.peers import Peers
 
@@ -28,6 +27,7 @@ class _Answer(NamedTuple):
     """What went wrong before the reduction."""
     problem: str
     may_skip: bool
+    spoiled: bool
 
 
 class StepChecker:
@@ -87,7 +87,7 @@ class StepChecker:
         if not self._problem or not self._voted:  # After a bad update, every rank's are bad.
             self._totals.append(finite.total(gradient))
         if len(self._totals) > _MOST_TOTALS:
-            self._totals = [torch.tensor(0.0 if finite.are_finite(self._totals) else torch.nan)]
+            self._totals = finite.merged(self._totals)
 
     def _all_are_finite(self) -> bool:
         return finite.are_finite(self._totals) and gradients_are_finite(parameters(self._objects))
@@ -102,17 +102,20 @@ class StepChecker:
         self._problem = self._problem or problem
 
     def _vote(self, step: int, is_last: bool) -> None:
-        self._voted = True
+        is_first, self._voted = not self._voted, True
         if self._peers.any(bool(self._problem)) or (is_last and self._replays.is_replaying(step)):
             self._settle()
-            self._replays.conclude(_check(step, self._peers.gather(self._answer(), _Answer)))
+            answers = self._peers.gather(self._answer(is_first), _Answer)
+            self._replays.conclude(_check(step, answers))
 
-    def _answer(self) -> _Answer:
+    def _answer(self, is_first: bool) -> _Answer:
+        """The step's first vote precedes its updates, unless those are made by hand."""
         arose = "" if finite.are_finite(self._totals) else _NOT_FINITE
         if self._problem not in ("", _NOT_FINITE):
             arose = self._problem
+        spoiled = is_first and self._sees_updates and hold_nan(parameters(self._objects))
         self._check_attempt()
-        return _Answer(self._replays.process, arose, self._problem, self._replays.may_skip)
+        return _Answer(self._replays.process, arose, self._problem, self._replays.may_skip, spoiled)
 
 
 def _check(step: int, answers: list[_Answer]) -> m.Check:
@@ -122,5 +125,6 @@ def _check(step: int, answers: list[_Answer]) -> m.Check:
         return m.Check(step)
     found = {rank: answer.arose for rank, answer in enumerate(answers) if answer.arose} or problems
     ranks = {rank: answers[rank].process for rank in list(found)[:MOST_SUSPECTS]}
-    may_skip = all(answer.may_skip for answer in answers)
-    return m.Check(step, "bad", ranks, len(found) - len(ranks), found[min(found)], may_skip)
+    may_skip, spoiled = all(a.may_skip for a in answers), any(a.spoiled for a in answers)
+    more = len(found) - len(ranks)
+    return m.Check(step, "bad", ranks, more, found[min(found)], may_skip, spoiled)

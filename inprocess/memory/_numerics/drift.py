@@ -25,8 +25,12 @@ class DriftChecker:
         return self._interval is not None and (checkpoint or step % self._interval == 0)
 
     def is_drift(self, step: int, survey: Survey) -> bool:
-        """Ranks that were never replicas differ by the end of the first step."""
-        return self._interval is not None and step > 1 and not survey.alike
+        """Ranks that were never replicas differ by the end of the first step.
+
+        A replay outvotes even with no interval: a bad weight would follow its rank, as data does.
+        """
+        outvotes = self._replays.is_replaying(step) and bool(survey.outvoted)
+        return (self._interval is not None or outvotes) and step > 1 and not survey.alike
 
     def agreed(self, step: int, after_training: bool) -> None:
         self._agreed = step
@@ -41,7 +45,7 @@ class DriftChecker:
         else:
             cache.drop_weights(lambda held, share: held.generation.step > self._agreed)
             cache.dropped = f"the replicas differed at step {step}, with no majority"
-        replays.outvoted = replays.outvoted + 1 if self._peers.rank in outvoted else 0
+        replays.compared(step, self._peers.rank in outvoted)  # After the gather, any rank may stop.
         answers = self._peers.gather((replays.process, replays.outvoted), tuple[int, int])
         repeated = [rank for rank in outvoted if answers[rank][1] >= self._patience]
         named = repeated or list(outvoted)

@@ -18,3 +18,9 @@ def parameters(objects: Objects) -> list[Tensor]:
 def gradients_are_finite(of: Iterable[Tensor]) -> bool:
     gradients = [gradient for parameter in of if (gradient := parameter.grad) is not None]
     return not finite.not_finite(dict(enumerate(gradients)))
+
+
+def hold_nan(weights: Iterable[Tensor]) -> bool:
+    """An infinity does not count, since a mask may hold one."""
+    found = dict(enumerate(weights))
+    return any(finite.has_nan(found[number]) for number in finite.not_finite(found))

@@ -47,6 +47,12 @@ class Replays:
     def is_replaying(self, step: int | None) -> bool:
         return self.replay.stage in ("again", "moved") and self.replay.step == step
 
+    def compared(self, step: int, outvoted: bool) -> None:
+        """Counts a comparison in which the replicas differed."""
+        self.outvoted = self.outvoted + 1 if outvoted else 0
+        if outvoted:
+            self._blame(f"its weights differed from the majority's at step {step}")
+
     def conclude(self, check: m.Check) -> None:
         """Acts on what all ranks have found. It returns only if the attempt may go on."""
         if not self._announce:
@@ -56,8 +62,6 @@ class Replays:
             self._announce(diagnosis)
             if [self.process] == list(self.replay.suspects.values()):
                 self._blame(f"step {check.step} failed here, and passed when it was replayed")
-        if check.kind == "drift" and self.process in check.ranks.values():
-            self._blame(f"its weights differed from the majority's at step {check.step}")
         if ladder.ends_attempt(self.replay, check):
             raise RankShouldRestart
 
