@@ -115,7 +115,8 @@ def test_faults_at_different_batches_skip_none(run):
 def test_planned_restarts_are_no_fault_of_a_batch(run):
     def train(me, call):
         if call.last_restart:
-            call._last_restart = attrs.evolve(call.last_restart, cause="planned", culprits=())
+            planned = attrs.evolve(call.last_restart, cause="planned", culprits=())
+            call._services = attrs.evolve(call._services, last_restart=lambda: planned)
         for _ in (loader := GlobalBatchLoader(range(4), 2, skip_after=1, call=call)):
             me.strike(call, throw, victim=0)
         return loader.skipped, call.iteration
