@@ -90,6 +90,14 @@ def test_bad_process_gives_way_to_a_spare(checked, clean, journal, kind, victim,
     assert job.output().count("so it is evicted") == 1
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_warm_spare_stands_in(checked, clean, journal, kind):
+    job = checked(Course(kind), inject="nan:rank=1,step=3,persist=on", warm_spares=True)
+    assert verdicts(journal) == [("hardware", 3, [1])]
+    assert weights(job) == clean(Course(kind))
+
+
 @pytest.mark.parametrize("kind", ["ddp", soak("fsdp")])
 def test_with_no_spare_two_ranks_change_places(checked, clean, journal, kind):
     job = checked(Course(kind), 3, inject="nan:rank=1,step=3,persist=on")
@@ -198,6 +206,23 @@ def test_overflow_that_a_scaler_handles_is_no_fault(checked, fused):
         return *small(me, call, update, scaler=scaler, fused=fused), scaler.get_scale()
 
     assert checked(train, 1).returned == {0: [0, True, 4]}
+
+
+def test_rejection_finds_what_a_scaler_would_hide(checked, journal):
+    def train(me, call):
+        def update(memory, optimizer, loss):
+            loss = loss * (torch.nan if (memory.step, call.iteration) == (2, 0) else 1)
+            if not loss.isfinite():
+                memory.reject("the loss is not finite")
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        return *small(me, call, update, scaler=scaler), scaler.get_scale()
+
+    assert checked(train, 1).returned == {0: [1, True, 8]}
+    assert verdicts(journal) == [("transient", 2, [0])]
 
 
 def test_nan_that_arises_after_the_reduction_is_found(checked, journal):
@@ -341,6 +366,18 @@ def test_flipped_weight_is_outvoted(checked, clean, journal, victim, options):
     assert not job.raised
     assert verdicts(journal) == [("drift", 4, [victim])]
     assert "different weights" not in job.output()
+
+
+@pytest.mark.soak
+def test_drift_in_the_state_of_the_optimizer_is_outvoted(checked, journal):
+    def spoil(me, call, memory, loader, loss):
+        if (me.rank, call.iteration, memory.step) == (1, 0, 3):
+            state = memory._recorder.objects.given["optimizer"].state
+            next(iter(state.values()))["exp_avg_sq"].data[0, 0] *= 2
+        return loss
+
+    assert weights(checked(Course(spoil=spoil), replica_check_interval=5))
+    assert verdicts(journal) == [("drift", 5, [1])]
 
 
 def test_drift_that_a_restart_finds_is_no_layout(run, journal):
