@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.benchmarks import workloads
 from tests.harness import Me, die, free_port, throw, until
 
 FOLDER = Path(__file__).parents[2] / ".peers"
@@ -91,26 +92,27 @@ def recovery(job, ranks=4, limit=20):
         return None
 
 
-def torchft(jobs, tuned):
-    """Five replicas of one rank each, of which one is killed. Its lighthouse is a sixth process."""
+def torchft(jobs, tuned, left=4, workload=None):
+    """Replicas of one rank each, of which one is killed. The last process is the lighthouse."""
     port = free_port()
     quick = {"quorum_tick_ms": 10, "heartbeat_timeout_ms": 100}
 
     def lighthouse(me):
         server = load("torchft._torchft").LighthouseServer
-        me.kept.append(server(f"127.0.0.1:{port}", 4, 60_000, **(quick if tuned else {})))
+        me.kept.append(server(f"127.0.0.1:{port}", left, 60_000, **(quick if tuned else {})))
         me.log("serving")
         time.sleep(600)
 
     def replica(me):
         lib = load("torchft")
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        step = _torchft_step(workload)
         me.await_event("serving")
         manager = lib.Manager(
             lib.ProcessGroupGloo(),
             lambda state: None,
             dict,
-            min_replica_size=4,
+            min_replica_size=left,
             rank=0,
             world_size=1,
             store_addr="127.0.0.1",
@@ -126,23 +128,44 @@ def torchft(jobs, tuned):
             if whole == 5 and me.rank == 1:
                 me.log("fault")
                 die()
-            manager.allreduce(torch.ones(1)).wait()
-            if manager.should_commit():
-                if manager.num_participants() == 4 and me.events("fault", 1):
+            if step(manager):
+                if manager.num_participants() == left and me.events("fault", 1):
                     me.log("up", iteration=1)
                     time.sleep(600)
-                whole += manager.num_participants() == 5
+                whole += manager.num_participants() == left + 1
 
-    return jobs.spawn(lambda me: (lighthouse if me.rank == 5 else replica)(me), 6)
+    return jobs.spawn(lambda me: (lighthouse if me.rank > left else replica)(me), left + 2)
+
+
+def _torchft_step(workload):
+    """With all gradients in one collective, as in DDP's one bucket."""
+    if not workload:
+        return lambda manager: (manager.allreduce(torch.ones(1)).wait(), manager.should_commit())[1]
+    model, loss = workload()
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss(model).backward()  # Compiles before anyone waits for it.
+
+    def step(manager):
+        optimizer.zero_grad()
+        loss(model).backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        manager.allreduce(flat := torch.nn.utils.parameters_to_vector(gradients)).wait()
+        torch.nn.utils.vector_to_parameters(flat, gradients)
+        if committed := manager.should_commit():
+            optimizer.step()
+        return committed
+
+    return step
 
 
 @contextlib.contextmanager
-def torchrun(jobs, fault, tuned):
-    job = jobs.new(4)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+def torchrun(jobs, fault, tuned, size=4, workload=None):
+    job = jobs.new(size)
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={job.port}"]
     command += ["--monitor-interval=0.01"] * tuned
     command += ["-m", "tests.benchmarks.peers", str(job.folder), fault.__name__]
+    command += [workload.__name__] if workload else []
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as agent:
         try:
@@ -151,14 +174,17 @@ def torchrun(jobs, fault, tuned):
             agent.terminate()
 
 
-def torchrun_worker(folder, fault):
+def torchrun_worker(folder, fault, workload=None):
     """It recovers on Gloo only if each attempt has keys of its own."""
     rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-    dist.init_process_group(
-        "gloo", store=dist.PrefixStore(f"attempt {attempt}", store), rank=rank, world_size=4
-    )
-    one_fault(FAULTS[fault], 1, Me(Path(folder), rank), types.SimpleNamespace(iteration=attempt))
+    store, size = dist.PrefixStore(f"attempt {attempt}", store), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    me, call = Me(Path(folder), rank), types.SimpleNamespace(iteration=attempt)
+    if workload:
+        workloads.train(getattr(workloads, workload), FAULTS[fault], me, call)
+    else:
+        one_fault(FAULTS[fault], 1, me, call)
 
 
 if __name__ == "__main__":
