@@ -1,4 +1,4 @@
-"""The restart loop. `worker.py` lists the participants, in the order in which each phase runs."""
+"""The restart loop. `resources.py` lists the participants, in the order of each phase."""
 
 import os
 from collections.abc import Callable

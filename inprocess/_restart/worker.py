@@ -7,31 +7,24 @@ from typing import Any
 
 import attrs
 
-from inprocess import abort
-from inprocess._backends import BACKENDS
-from inprocess._backends.backend import Host
 from inprocess._backends.groups import ProcessGroups
-from inprocess._backends.unwaited import UnwaitedCollectives
 from inprocess._diagnostics.blame import Evidence
-from inprocess._diagnostics.leaks import Leaks
-from inprocess._launch.variables import MOST_RANKS, VERIFY
+from inprocess._launch.variables import VERIFY
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.rendezvous import TooLate
 from inprocess._membership.transport.session import Session
-from inprocess._os import addresses, forks, sockets
+from inprocess._os import forks, sockets
 from inprocess._os.environment import Environment
-from inprocess._os.threads import Reaper, await_abandoned
+from inprocess._os.threads import await_abandoned
 from inprocess._reporting.publisher import Publisher
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
 from inprocess._restart import preemption, process, session
 from inprocess._restart.abort import AttemptAbortHandler
 from inprocess._restart.attempt import Attempt
-from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.entry import Entry, Function
 from inprocess._restart.extension import TimeoutExtension
 from inprocess._restart.garbage import Collector
-from inprocess._restart.handover import Handover
 from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.loop import RestartLoop
@@ -39,35 +32,18 @@ from inprocess._restart.membership import Membership
 from inprocess._restart.observer import Observer
 from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
+from inprocess._restart.resources import Resources
 from inprocess._restart.safe_points import SafePoints
-from inprocess._restart.settings import Settings
 from inprocess._restart.setup import Setup
-from inprocess._restart.steps import StepTracker
-from inprocess._restart.termination import Termination
-from inprocess._restart.user_resets import UserResets
 from inprocess._restart.warm_up import WarmUp
 from inprocess._torch import cuda
-from inprocess._torch.compiler import CompiledCode
-from inprocess._torch.ddp import DdpWrappers
-from inprocess._torch.device import Device
-from inprocess._torch.loaders import Loaders
-from inprocess._torch.modes import Modes
-from inprocess._torch.patches import Patches
 from inprocess._torch.quiet import Quiet
-from inprocess._torch.resets import Reset, Resets
-from inprocess._torch.saves import Saves
-from inprocess._torch.steps import OptimizerSteps
-from inprocess._torch.store_hooks import Stores
-from inprocess._torch.stores import JobStore, StoreHost
+from inprocess._torch.stores import JobStore
 from inprocess._watchdog.abort_thread import AbortThread
 from inprocess._watchdog.limits import Limits
 from inprocess._watchdog.scope import CancelScope
 from inprocess.call import Services
-from inprocess.health_check._leftovers import Leftovers
 from inprocess.health_check._monitor import Monitor
-from inprocess.memory._capture.cache import SnapshotCache
-from inprocess.memory._checkpoints.owner import Owner
-from inprocess.memory._keeper import MemoryKeeper, SurvivingWeights
 from inprocess.rank_assignment._chain import Keys
 from inprocess.state import Restart, State
 from inprocess.timeouts import Timeouts
@@ -127,7 +103,20 @@ class _Worker:
         self._abort_thread = thread = AbortThread(setup.config, self._is_behind)
         self._watchdog, self._interrupter = thread.watchdog, thread.interrupter
         self._hooks = Hooks(hooks, thread.scope, self._participants.abort, str(self._me))
-        self._add_participants()
+        self._resources = Resources(
+            setup=setup,
+            stack=stack,
+            participants=self._participants,
+            rendezvous=self._rendezvous,
+            thread=thread,
+            environment=self._environment,
+            status_file=self._status_file,
+            collector=self._collector,
+            quiet=self._quiet,
+            fail=self._fail,
+            is_ending=self._is_ending,
+            told_to_stop=lambda: self._session.snapshot.counter.has_stopped,
+        )
         stack.enter_context(thread.running())
         self._join()
         if injector:
@@ -146,83 +135,7 @@ class _Worker:
         setup = attrs.evolve(
             setup, config=config, hooks=hooks, rules=verifier.with_rules(setup.rules)
         )
-        return setup, verifier.around(function, lambda: self._memory.objects())
-
-    def _add_participants(self) -> None:
-        stack, config, me, interrupter = self._stack, self._config, self._me, self._interrupter
-        break_waits, reaper, resets = self._participants.break_host_waits, Reaper(), Resets()
-        stack.callback(self._quiet.clear)
-        stack.callback((patches := Patches(resets.failed)).undo)
-        resets.before_each_attempt += [
-            Reset("torch", Modes().restore),
-            Reset("torch.nn.parallel", DdpWrappers(patches).detach),
-        ]
-        self._stores = stores = Stores(
-            patches, self._environment, interrupter.is_user_thread, self._rendezvous.vacate
-        )
-        host = Host(
-            config=config,
-            patches=patches,
-            environment=self._environment,
-            stack=stack.enter_context(contextlib.ExitStack()),
-            device=Device(),
-            store=lambda: stores.current,
-            fail=self._fail,
-            is_ending=self._is_ending,
-        )
-        backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
-        self._groups = ProcessGroups(backends, patches, host.store, self._quiet, reaper)
-        self._optimizers = OptimizerSteps(patches, stack)
-        self._steps = StepTracker(self._optimizers, patches, self._setup.is_script)
-        stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
-        self._compilations = CompilationWatch(optional, stack, min(0.5, self._watchdog.soft / 8))
-        stack.callback(self._groups.close)
-        self._handover = Handover(lambda: self._steps.has_stepped)
-        stack.callback(self._handover.close)
-        listen = functools.partial(addresses.listen, me.address, config.port_range)
-        self._store_host = stack.enter_context(
-            contextlib.closing(StoreHost(listen, reaper, self._quiet))
-        )
-        # A job of one rank gets a new id for each call.
-        job = self._rendezvous.job_address(()).job if self._setup.launch.world_size > 1 else None
-        owner = stack.enter_context(contextlib.closing(Owner(config.checkpoints_kept, job)))
-        cache = stack.enter_context(contextlib.closing(SnapshotCache()))
-        adopt, replaces = self._groups.make_stateless, me.rank >= MOST_RANKS
-        self._memory = MemoryKeeper(config, cache, owner, adopt, break_waits, me.host, replaces)
-        self._leftovers = Leftovers(config, cache.kept_bytes)
-        stack.enter_context(
-            abort.serving(abort.Running(self._participants.settle, saves.kill_writers))
-        )
-        stack.callback((settings := Settings(patches)).close)
-        self._termination = Termination(
-            me=str(me),
-            heard=self._watchdog.heard,
-            preemption=config.preemption_signal,
-            told_to_stop=lambda: self._session.snapshot.counter.has_stopped,
-            status_file=self._status_file,
-        )
-        # Each phase runs in this order. So this is the order in which a restart frees things.
-        self._participants.add(
-            *backends,  # Until their aborts are complete, whatever touches the device may block.
-            host.device,
-            saves,  # Before the memory, which ends its threads by breaking all of Gloo's waits.
-            self._memory,
-            UnwaitedCollectives(break_waits),
-            Loaders(patches, lambda: interrupter.inside),
-            settings,
-            self._termination,
-            resets,  # Torch's caches, and the frameworks'.
-            CompiledCode(patches, stack),
-            self._handover,
-            UserResets(),
-            self._collector,  # From here on, the function's objects are gone unless they leaked.
-            SurvivingWeights(cache),
-            self._groups,
-            stores,
-            Leaks(self._groups.leaked),
-            self._leftovers,
-            self._quiet,
-        )
+        return setup, verifier.around(function, lambda: self._resources.memory.objects())
 
     def _join(self) -> None:
         """Starts the protocol, and all that talks to it."""
@@ -232,7 +145,7 @@ class _Worker:
         self._observer = Observer(self._me, self._watchdog, publisher, rendezvous.job_address)
         stack.enter_context(forks.closing(self._descriptors))
         self._session = self._live_session = session.connect(
-            setup, rendezvous, self._observer, self._steps.outage
+            setup, rendezvous, self._observer, self._resources.steps.outage
         )
         stack.callback(self._disconnect)
         say, seen = (
@@ -266,7 +179,7 @@ class _Worker:
         membership = Membership(
             me=self._me,
             session=self._session,
-            store_host=self._store_host,
+            store_host=self._resources.store_host,
             reporter=self._reporter,
             status_file=self._status_file,
             policy_keys=policy_keys,
@@ -275,7 +188,7 @@ class _Worker:
             collect=self._collector.collect,
         )
         state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
-        health = Health(self._hooks, self._monitor, self._leftovers, self._status_file)
+        health = Health(self._hooks, self._monitor, self._resources.leftovers, self._status_file)
         warm_up = None
         if self._config.warm_spares:
             warm_up = WarmUp(
@@ -283,11 +196,11 @@ class _Worker:
                 setup=self._setup,
                 function=function,
                 participants=self._participants,
-                stores=self._stores,
-                handover=self._handover,
-                optimizers=self._optimizers,
-                steps=self._steps,
-                compilations=self._compilations,
+                stores=self._resources.stores,
+                handover=self._resources.handover,
+                optimizers=self._resources.optimizers,
+                steps=self._resources.steps,
+                compilations=self._resources.compilations,
                 open_scope=self._abort_thread.scope,
             )
         return RestartLoop(
@@ -296,7 +209,7 @@ class _Worker:
             self._participants,
             self._hooks,
             health,
-            self._termination,
+            self._resources.termination,
             self._new_attempt,
             warm_up,
         )
@@ -304,19 +217,21 @@ class _Worker:
     def _new_attempt(self, state: State, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
         self._reserve.fill()
         self._publisher.flush()
-        scope, store = self._abort_thread.scope(), self._stores.current
+        scope, store = self._abort_thread.scope(), self._resources.stores.current
         assert store is not None
         evidence = Evidence(plan.attempt, self._me, self._interrupter.ambient)
         announce = functools.partial(self._reporter.diagnosed, plan)
-        self._memory.replays.begin(plan.replay, self._me.rank, announce, self._monitor.miscomputed)
+        self._resources.memory.replays.begin(
+            plan.replay, self._me.rank, announce, self._monitor.miscomputed
+        )
         extension = TimeoutExtension(
             scope.progress,
             self._watchdog,
             self._session,
             self._interrupter,
-            self._groups.is_waiting,
+            self._resources.groups.is_waiting,
         )
-        self._compilations.follow(scope.progress, extension.review)
+        self._resources.compilations.follow(scope.progress, extension.review)
         scope.handler = AttemptAbortHandler(
             state=state,
             config=self._config,
@@ -330,17 +245,17 @@ class _Worker:
             hooks=self._hooks,
             free_descriptors=self._reserve.release,
             interrupter=self._interrupter,
-            backend_waits=self._groups.is_waiting,
+            backend_waits=self._resources.groups.is_waiting,
         )
         clock = OutageClock(plan.cause, start, heard_at, self._recovered)
-        self._steps.follow(scope.progress, clock, plan.score.best)
+        self._resources.steps.follow(scope.progress, clock, plan.score.best)
         if self._config.warm_spares:
-            self._handover.offer()
+            self._resources.handover.offer()
         entry = Entry(
             state=state,
             scope=scope,
             store=store,
-            host=self._store_host,
+            host=self._resources.store_host,
             services=self._services(scope, store, extension, clock),
             session=self._session,
             hooks=self._hooks,
@@ -368,9 +283,9 @@ class _Worker:
             reporter=self._reporter,
             detach=detach,
             soft_timeout=self._config.soft_timeout,
-            amend_exit=self._termination.amend,
-            steps=self._steps,
-            add_replays=self._memory.replays.add_to,
+            amend_exit=self._resources.termination.amend,
+            steps=self._resources.steps,
+            add_replays=self._resources.memory.replays.add_to,
             collect=self._collector.collect,
         )
 
@@ -379,18 +294,18 @@ class _Worker:
     ) -> Services:
         def first_ping(step: int | None) -> None:
             self._reporter.first_ping(step)
-            self._steps.first_ping()
+            self._resources.steps.first_ping()
 
-        safe_points = SafePoints(self._session, scope, self._memory.flush)
+        safe_points = SafePoints(self._session, scope, self._resources.memory.flush)
         return Services(
             config=self._config,
             gate=scope,
             limits=self._limits,
             timeouts=self._timeouts,
             store=store,
-            memory=self._memory,
+            memory=self._resources.memory,
             layout=self._setup.layout,
-            adopt=self._groups.make_stateless,
+            adopt=self._resources.groups.make_stateless,
             safe_points=safe_points.counter,
             at_safe_point=safe_points.consider,
             limits_changed=extension.refresh,
@@ -398,7 +313,7 @@ class _Worker:
             last_restart=lambda: clock.restart,
             restored=clock.built,
             first_ping=first_ping,
-            updates=self._steps.updates,
+            updates=self._resources.steps.updates,
             await_device=cuda.synchronize,
         )
 
@@ -432,4 +347,9 @@ class _Worker:
 
     def _descriptors(self) -> list[int]:
         links = self._live_session.descriptors() if self._live_session else []
-        return [*links, self._watchdog.ring, self._publisher.fd, *self._store_host.descriptors()]
+        return [
+            *links,
+            self._watchdog.ring,
+            self._publisher.fd,
+            *self._resources.store_host.descriptors(),
+        ]

@@ -1,0 +1,135 @@
+"""Builds the participants of a worker, and lists them in the order in which each phase runs."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from inprocess import abort
+from inprocess._backends import BACKENDS
+from inprocess._backends.backend import Host
+from inprocess._backends.groups import ProcessGroups
+from inprocess._backends.unwaited import UnwaitedCollectives
+from inprocess._diagnostics.leaks import Leaks
+from inprocess._launch.variables import MOST_RANKS
+from inprocess._membership.transport.rendezvous import Rendezvous
+from inprocess._os import addresses
+from inprocess._os.environment import Environment
+from inprocess._os.threads import Reaper
+from inprocess._reporting.status import StatusFile
+from inprocess._restart.compilation import CompilationWatch
+from inprocess._restart.garbage import Collector
+from inprocess._restart.handover import Handover
+from inprocess._restart.participants import Participants
+from inprocess._restart.settings import Settings
+from inprocess._restart.setup import Setup
+from inprocess._restart.steps import StepTracker
+from inprocess._restart.termination import Termination
+from inprocess._restart.user_resets import UserResets
+from inprocess._torch.compiler import CompiledCode
+from inprocess._torch.ddp import DdpWrappers
+from inprocess._torch.device import Device
+from inprocess._torch.loaders import Loaders
+from inprocess._torch.modes import Modes
+from inprocess._torch.patches import Patches
+from inprocess._torch.quiet import Quiet
+from inprocess._torch.resets import Reset, Resets
+from inprocess._torch.saves import Saves
+from inprocess._torch.steps import OptimizerSteps
+from inprocess._torch.store_hooks import Stores
+from inprocess._torch.stores import StoreHost
+from inprocess._watchdog.abort_thread import AbortThread
+from inprocess.health_check._leftovers import Leftovers
+from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._checkpoints.owner import Owner
+from inprocess.memory._keeper import MemoryKeeper, SurvivingWeights
+
+
+class Resources:
+    """All that holds something of an attempt. Closing `stack` removes its hooks and threads."""
+
+    def __init__(
+        self,
+        *,
+        setup: Setup,
+        stack: contextlib.ExitStack,
+        participants: Participants,
+        rendezvous: Rendezvous,
+        thread: AbortThread,
+        environment: Environment,
+        status_file: StatusFile,
+        collector: Collector,
+        quiet: Quiet,
+        fail: Callable[[Exception], None],
+        is_ending: Callable[[], bool],
+        told_to_stop: Callable[[], bool],
+    ) -> None:
+        config, me, interrupter = setup.config, rendezvous.me, thread.interrupter
+        break_waits, reaper, resets = participants.break_host_waits, Reaper(), Resets()
+        stack.callback(quiet.clear)
+        stack.callback((patches := Patches(resets.failed)).undo)
+        resets.before_each_attempt += [
+            Reset("torch", Modes().restore),
+            Reset("torch.nn.parallel", DdpWrappers(patches).detach),
+        ]
+        self.stores = stores = Stores(
+            patches, environment, interrupter.is_user_thread, rendezvous.vacate
+        )
+        host = Host(
+            config=config,
+            patches=patches,
+            environment=environment,
+            stack=stack.enter_context(contextlib.ExitStack()),
+            device=Device(),
+            store=lambda: stores.current,
+            fail=fail,
+            is_ending=is_ending,
+        )
+        backends, saves = [kind(host) for kind in BACKENDS], Saves(patches, break_waits)
+        self.groups = ProcessGroups(backends, patches, host.store, quiet, reaper)
+        self.optimizers = OptimizerSteps(patches, stack)
+        self.steps = StepTracker(self.optimizers, patches, setup.is_script)
+        stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
+        self.compilations = CompilationWatch(optional, stack, min(0.5, thread.watchdog.soft / 8))
+        stack.callback(self.groups.close)
+        self.handover = Handover(lambda: self.steps.has_stepped)
+        stack.callback(self.handover.close)
+        listen = functools.partial(addresses.listen, me.address, config.port_range)
+        self.store_host = stack.enter_context(contextlib.closing(StoreHost(listen, reaper, quiet)))
+        # A job of one rank gets a new id for each call.
+        job = rendezvous.job_address(()).job if setup.launch.world_size > 1 else None
+        owner = stack.enter_context(contextlib.closing(Owner(config.checkpoints_kept, job)))
+        cache = stack.enter_context(contextlib.closing(SnapshotCache()))
+        adopt, replaces = self.groups.make_stateless, me.rank >= MOST_RANKS
+        self.memory = MemoryKeeper(config, cache, owner, adopt, break_waits, me.host, replaces)
+        self.leftovers = Leftovers(config, cache.kept_bytes)
+        stack.enter_context(abort.serving(abort.Running(participants.settle, saves.kill_writers)))
+        stack.callback((settings := Settings(patches)).close)
+        self.termination = Termination(
+            me=str(me),
+            heard=thread.watchdog.heard,
+            preemption=config.preemption_signal,
+            told_to_stop=told_to_stop,
+            status_file=status_file,
+        )
+        # Each phase runs in this order. So this is the order in which a restart frees things.
+        participants.add(
+            *backends,  # Until their aborts are complete, whatever touches the device may block.
+            host.device,
+            saves,  # Before the memory, which ends its threads by breaking all of Gloo's waits.
+            self.memory,
+            UnwaitedCollectives(break_waits),
+            Loaders(patches, lambda: interrupter.inside),
+            settings,
+            self.termination,
+            resets,  # Torch's caches, and the frameworks'.
+            CompiledCode(patches, stack),
+            self.handover,
+            UserResets(),
+            collector,  # From here on, the function's objects are gone unless they leaked.
+            SurvivingWeights(cache),
+            self.groups,
+            stores,
+            Leaks(self.groups.leaked),
+            self.leftovers,
+            quiet,
+        )
