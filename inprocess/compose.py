@@ -1,27 +1,32 @@
 """Chains of hooks or of policies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 __all__ = ["Compose"]
 
-T = TypeVar("T")
-Step: TypeAlias = Callable[[Any], Any]
+Step: TypeAlias = Callable[..., Any]
 Steps: TypeAlias = "Step | Sequence[Steps] | None"
 
 
 class Compose:
-    """`Compose(a, b)` is `a(b(x))`. A step that returns `None` passes its input on."""
+    """`Compose(a, b)` is `a(b(x))`. A step that returns `None` passes its input on.
+
+    So does one that is given a `State` or a `Roster` and returns anything else. Where a step takes
+    several arguments, a tuple that it returns is spread over those of the next.
+    """
 
     def __init__(self, *steps: Steps) -> None:
         self._steps = flatten(steps[::-1])
 
-    def __call__(self, value: T) -> T:
+    def __call__(self, *values: Any) -> Any:
         for step in self._steps:
-            result = step(value)
-            if isinstance(result, type(value)):
-                value = result
-        return value
+            result = step(*values)
+            if len(values) == 1 and getattr(type(values[0]), "_keeps_type_in_chains", False):
+                values = (result,) if isinstance(result, type(values[0])) else values
+            elif result is not None:
+                values = result if len(values) > 1 and isinstance(result, tuple) else (result,)
+        return values[0] if len(values) == 1 else values or None
 
     def __repr__(self) -> str:
         return f"Compose({', '.join(map(repr, self._steps[::-1]))})"

@@ -1,7 +1,7 @@
 """What a rank knows of its place in the job, and of the last restart."""
 
 import enum
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
 import attrs
 
@@ -21,26 +21,40 @@ class Mode(enum.Enum):
     """This rank is leaving the job."""
 
 
-@attrs.frozen(kw_only=True)
+def _same_unless_given(name: str) -> Any:
+    """A field that defaults to the value of the field `name`."""
+
+    def convert(value: int | None, state: Any) -> Any:
+        return getattr(state, name) if value is None else value
+
+    return attrs.field(default=None, converter=attrs.Converter(convert, takes_self=True))
+
+
+@attrs.frozen
 class State:
     """One rank's place in one attempt. Spares are numbered after the active ranks."""
 
     rank: int
     world_size: int
-    initial_rank: int
-    initial_world_size: int
     active_rank: int | None = None
     active_world_size: int | None = None
+    initial_rank: int = _same_unless_given("rank")
+    initial_world_size: int = _same_unless_given("world_size")
     iteration: int = 0
     mode: Mode = Mode.INITIALIZED
     fn_exception: BaseException | None = None
     """What this rank raised by itself. An error that another rank's fault caused is not shown."""
-    fault_count: int = 0
+    fault_count: int = attrs.field(default=0, kw_only=True)
     """How many attempts this rank has ended."""
     # The rest is for the stock hooks, and is not public.
-    planned_restarts: int = attrs.field(default=0, repr=False)
-    speaks: bool = attrs.field(default=False, repr=False)
-    speaker_was_lost: bool = attrs.field(default=False, repr=False)
+    planned_restarts: int = attrs.field(default=0, repr=False, kw_only=True)
+    speaks: bool = attrs.field(default=False, repr=False, kw_only=True)
+    speaker_was_lost: bool = attrs.field(default=False, repr=False, kw_only=True)
+    _keeps_type_in_chains: ClassVar[bool] = True
+
+    def freeze(self) -> Self:
+        """Returns this state, which is immutable already."""
+        return self
 
 
 FrozenState = State

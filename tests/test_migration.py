@@ -1,15 +1,21 @@
 """The names and habits that Megatron-LM relies on in NVIDIA's wrapper."""
 
+import functools
 import os
 import socket
 from datetime import timedelta
 
+import attrs
 import pytest
 import torch
 import torch.distributed as dist
 
 import inprocess
+from inprocess import CallWrapper, Compose, State
+from inprocess.rank_assignment import Roster
 from tests.harness import die, free_port, throw
+
+plain = inprocess.Wrapper(enabled=False)
 
 DURATIONS = {
     "heartbeat_interval": 30,
@@ -85,3 +91,61 @@ def test_code_written_for_nvidias_wrapper(jobs, fault, members):
     assert [job.returned[who] for who in members] == [sum(members) + 2] * 2
     assert [event["name"] for event in job.events("hook", 1)] == ["abort", "finalize"]
     assert job.output().count("state=finalized") == 1
+
+
+def passed_on(fn):
+    return functools.wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs))
+
+
+@pytest.mark.parametrize("decorate", [lambda fn: fn, passed_on])
+def test_none_may_hold_the_place_of_the_call_wrapper(decorate, caplog):
+    def last(config, call: CallWrapper):
+        return config, call.iteration
+
+    def middle(config, call: CallWrapper, /, steps):
+        return config, call.iteration, steps
+
+    last, middle = plain(decorate(last)), plain(decorate(middle))
+    assert last("c", None) == last("c", call=None) == ("c", 0)
+    assert middle("c", None, 5) == middle("c", None, steps=5) == middle("c", 5) == ("c", 0, 5)
+    assert middle("c", None, None) == middle("c", None) == ("c", 0, None)
+    assert not caplog.records
+    with pytest.raises(TypeError, match="positional arguments"):
+        last("c", "not a placeholder")
+
+
+def test_none_that_could_be_either_is_the_next_argument_and_warns(caplog):
+    def optional(call: CallWrapper = None, resume=True):
+        return call.iteration, resume
+
+    def any_number(call: CallWrapper, *paths):
+        return paths
+
+    assert plain(optional)(None) == (0, None)
+    assert plain(any_number)(None, "a") == (None, "a")
+    assert [record.args[0] for record in caplog.records] == ["resume", "paths"]
+
+
+def test_compose_passes_each_result_on():
+    calls = []
+    assert Compose(lambda: calls.append("a"), lambda: calls.append("b"))() is None
+    assert calls == ["b", "a"]
+    assert Compose(repr, lambda: 1)() == "1"
+    assert Compose(len, str.split)("a b") == 2
+    assert Compose(max, divmod)(17, 5) == 3
+    assert Compose(len, lambda pair: pair * 2)((1, 2)) == 4
+
+
+@pytest.mark.parametrize("value", [State(0, 2), Roster([0, 1])])
+def test_compose_ignores_what_is_no_state_or_roster(value):
+    changed = attrs.evolve(value)
+    assert Compose(lambda _: True, lambda _: changed, lambda _: "healthy")(value) is changed
+
+
+def test_state_is_built_by_position_and_freezes():
+    state = State(3, 8, 1, 4).freeze()
+    assert isinstance(state, inprocess.FrozenState)
+    assert (
+        (state.initial_rank, state.initial_world_size) == (state.rank, state.world_size) == (3, 8)
+    )
+    assert (state.active_rank, state.active_world_size) == (1, 4)

@@ -1,6 +1,7 @@
 """Finds the parameter that takes the `CallWrapper`, and fills it."""
 
 import inspect
+import logging
 import re
 import types
 import typing
@@ -41,11 +42,12 @@ def bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[CallWrappe
         inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
         return lambda call: fn(*args, **kwargs)
     parameter, index = wanted[0], parameters.index(wanted[0])
+    positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    if positional and len(args) > index and args[index] is None:
+        args = _without_placeholder(signature, index, args, kwargs)
 
     def arguments(call: CallWrapper | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        by_place = parameter.kind is parameter.POSITIONAL_ONLY or (
-            parameter.kind is parameter.POSITIONAL_OR_KEYWORD and len(args) > index
-        )
+        by_place = parameter.kind is parameter.POSITIONAL_ONLY or (positional and len(args) > index)
         if not by_place:
             return args, {**kwargs, parameter.name: call}
         defaults = [p.default for p in parameters[len(args) : index] if p.default is not p.empty]
@@ -58,3 +60,28 @@ def bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[CallWrappe
     given, named = arguments(None)
     inspect.signature(fn, follow_wrapped=False).bind(*given, **named)
     return run
+
+
+def _without_placeholder(signature: inspect.Signature, index: int, args: Any, kwargs: Any) -> Any:
+    """Drops the `None` in the `CallWrapper`'s place, unless it could be the next argument."""
+    if not _fits(signature, args, kwargs):
+        return args
+    if not _fits(signature, (*args[:index], None, *args[index:]), kwargs):
+        return (*args[:index], *args[index + 1 :])
+    taken, following = list(signature.parameters)[index : index + 2]
+    logging.getLogger("inprocess").warning(
+        "inprocess: the argument None goes to `%s`, since arguments skip `%s`, which takes the "
+        "CallWrapper. If it was meant to hold the place of `%s`, leave it out.",
+        following,
+        taken,
+        taken,
+    )
+    return args
+
+
+def _fits(signature: inspect.Signature, args: Any, kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

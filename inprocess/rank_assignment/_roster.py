@@ -43,6 +43,7 @@ class Roster:
     """Of every process that has been in the job."""
     keys: Mapping[int, tuple[str, ...]] = attrs.field(factory=dict, kw_only=True)
     """What this policy's `keys()` last returned on each process."""
+    _keeps_type_in_chains: ClassVar[bool] = True
 
     @property
     def healthy(self) -> tuple[int, ...]:
