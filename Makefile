@@ -54,7 +54,7 @@ docs: .venv/installed
 
 .versions/%/installed: pyproject.toml
 	python$(word 1,$(subst -, ,$*)) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable . torch==$(word 2,$(subst -, ,$*)) \
+	$(@D)/bin/pip install --quiet --editable '.[lightning]' torch==$(word 2,$(subst -, ,$*)) \
 	  hypothesis numpy pytest pytest-xdist torchdata
 	touch $@
 
