@@ -20,6 +20,8 @@ from inprocess._os import introspection
 
 _NEVER_SUPPRESS = "torch", "inprocess", "io", "_io", "_thread"
 """Packages whose context managers let every exception through."""
+_RUNNER = "inprocess._script"
+"""It runs the script under `--wrap`, and handles nothing but a failed import."""
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -41,7 +43,8 @@ def will_escape(error: BaseException, stack: list[FrameType]) -> bool:
         # A context manager that is used as a decorator is entered in contextlib's `inner`.
         if code.co_flags & _ASYNC or code.co_name == ("inner" if of_contextlib else "__del__"):
             return False
-        if code.co_exceptiontable and not of_contextlib:
+        of_runner = frame.f_globals.get("__package__") == _RUNNER
+        if code.co_exceptiontable and not of_contextlib and not of_runner:
             names = ChainMap(introspection.variables(frame), frame.f_globals, vars(builtins))
             passes, kind = _passes(code, line, kind, names, frame.f_lineno)
             if not passes:
@@ -191,8 +194,11 @@ def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 @functools.lru_cache(maxsize=256)
 def _source_of(code: CodeType) -> ast.AST | None:
+    file = code.co_filename
+    if file.startswith("<frozen "):  # As runpy is, through which `-m` runs a module.
+        file = getattr(sys.modules.get(file.split()[1].rstrip(">")), "__file__", file)
     try:
-        module = ast.parse("".join(linecache.getlines(code.co_filename)))
+        module = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return None
     if code.co_name == "<module>":
