@@ -83,7 +83,8 @@ class RestartLoop:
         if (compiled := warm_up.fetch(job, self._membership.ends)) is not None:
             self._warm_up = None
             self._release(aborted=False)
-            warm_up.run(self._state, job, compiled, self._membership.represented)
+            exited = warm_up.run(self._state, job, compiled, self._membership.represented)
+            self._termination.leave_if_terminated(exited)
 
     def _begin(self, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
         before = None

@@ -34,8 +34,13 @@ class Termination(Participant):
         _log.warning("inprocess: %s %s, so its exit code is %d.", self._me, deed, error.code)
         return deed
 
-    def leave_if_terminated(self) -> None:
-        """Ends this rank if the handler that took its SIGTERM went with the attempt."""
+    def leave_if_terminated(self, exited: bool = False) -> None:
+        """Ends this rank if the handler that took its SIGTERM went with the attempt.
+
+        So it does after any ending signal, if a warm-up has `exited`.
+        """
+        if exited and (signum := self._first_of(*_ENDING)):
+            raise SystemExit(128 + signum)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and self._first_of(signal.SIGTERM):
             raise SystemExit(128 + signal.SIGTERM)
 

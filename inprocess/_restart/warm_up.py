@@ -9,6 +9,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 import attrs
 import torch
@@ -16,11 +17,14 @@ from torch.optim import Optimizer
 
 from inprocess import _text
 from inprocess._backends import silent
+from inprocess._diagnostics.origin import is_library
 from inprocess._membership.protocol import messages as m
 from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.entry import Function
 from inprocess._restart.handover import Handover
 from inprocess._restart.participants import Participants
+from inprocess._restart.process_changes import ProcessChanges
+from inprocess._restart.read_only import ReadOnlyFiles
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
 from inprocess._torch import artifacts, compiler, isolation
@@ -64,8 +68,9 @@ class WarmUp:
         """Waits until rank 0 has run a step, and returns what it has compiled."""
         return self._handover.receive((job.address, job.port), ends)
 
-    def run(self, spare: State, job: m.Standby, compiled: bytes, represent: Represent) -> None:
-        began, pid = time.monotonic(), os.getpid()
+    def run(self, spare: State, job: m.Standby, compiled: bytes, represent: Represent) -> bool:
+        """Returns whether the function exited."""
+        began, pid, exited = time.monotonic(), os.getpid(), False
         state, scope = _stand_in_state(spare, job), self._open_scope()
         scope.handler = AbortHandler(self._participants.abort)
         with represent(scope.stop):
@@ -74,6 +79,7 @@ class WarmUp:
             except BaseException as error:
                 if os.getpid() != pid or isinstance(error, KeyboardInterrupt):
                     raise
+                exited = isinstance(error, SystemExit)
                 if scope.stalled or not scope.stopping:
                     why = "it made no progress" if scope.stalled else _text.exception(error)
                     _log.warning("inprocess: %s stays a cold spare: %s", self._me, why)
@@ -86,6 +92,7 @@ class WarmUp:
         if scope.ctrl_c:
             raise KeyboardInterrupt
         _log.debug("inprocess: the warm-up took %.1f s.", time.monotonic() - began)
+        return exited
 
     def _run_alone(self, state: State, scope: CancelScope, compiled: bytes) -> None:
         with contextlib.ExitStack() as stack:
@@ -96,7 +103,10 @@ class WarmUp:
             store = self._stores.current
             assert store
             store.connect(server, None)
-            stack.callback((patches := Patches(_refuse)).undo)
+            patches = Patches(_refuse)
+            stack.callback(ProcessChanges(patches, _runs_again).undo)
+            stack.callback(patches.undo)
+            ReadOnlyFiles(patches)
             silent.install(patches)
             isolation.install(patches, server.port)
             call = self._call_wrapper(state, scope, store, stack)
@@ -172,6 +182,12 @@ def _same_random_state() -> Iterator[None]:
         generators.GLOBAL.load_state_dict(before)
         if "cuda" not in before and torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
+
+
+def _runs_again(frames: list[FrameType]) -> bool:
+    """Whether the innermost is the user's own code, which no import has called."""
+    importing = any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames)
+    return not importing and not is_library(frames[0].f_code.co_filename)
 
 
 def _refuse(module: str, error: Exception) -> None:

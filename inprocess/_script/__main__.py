@@ -2,6 +2,7 @@
 
 import sys
 
+from inprocess._restart.user_resets import register_reset
 from inprocess._script.script import Script
 from inprocess.wrapper import ScriptWrapper
 
@@ -14,6 +15,7 @@ def main() -> None:
     from inprocess._script.leftovers import Runs  # A wrapped script imports torch when it likes.
 
     runs = Runs(script)
+    register_reset(lambda before, after: runs.forget())  # A warm-up has no `finalize`.
     ScriptWrapper(finalize=lambda state: runs.forget())(runs.run)()
 
 

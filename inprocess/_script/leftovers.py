@@ -1,20 +1,18 @@
 """Undoes what one run of a script has left, which a new process would not have."""
 
-import atexit
 import contextlib
-import inspect
-import itertools
-import logging
 import multiprocessing
 import os
-import sys
 import types
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from inprocess._diagnostics.origin import is_ours
-from inprocess._os import introspection
+from inprocess import _text
+from inprocess._diagnostics.blame import is_secondary
+from inprocess._restart.process_changes import ProcessChanges
+from inprocess._script.own_modules import OwnModules
 from inprocess._script.script import Script
 from inprocess._torch.patches import Patches
 
@@ -22,24 +20,40 @@ _DEFINITIONS = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, 
 
 
 class Runs:
-    """Runs a script, each time with new globals."""
+    """Runs a script, each time with new globals, and with its own modules imported anew."""
 
     def __init__(self, script: Script) -> None:
         self._script, self._undo, self._pid = script, contextlib.ExitStack(), os.getpid()
+        self._modules = OwnModules(script.folder, os.getcwd())
         self._globals: dict[str, Any] = {}
 
     def run(self) -> None:
-        self.forget()
+        """If one of its modules cannot be imported again, starts over with the former ones."""
+        try:
+            return self._run_once()
+        except Exception as error:
+            if is_secondary(error) or not (culprit := self._modules.failed_import(error)):
+                raise
+            self.forget()
+            self._modules.keep(culprit, _text.exception(error))
+            if dist.is_initialized():
+                raise
+        return self._run_once()
+
+    def forget(self) -> None:
+        """Comes only if there is a restart, so the last run ends as it would under Python."""
+        self._undo.close()
+
+    def _run_once(self) -> None:
         main, undo = self._script.new_module(), self._undo
-        self._globals = vars(main)
+        self._globals, patches = vars(main), Patches(lambda module, error: None)
+        changes = ProcessChanges(patches, self._runs_again)
         undo.callback(_drop_values, vars(main))
-        undo.callback(os.chdir, os.getcwd())
-        undo.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
+        undo.callback(lambda: self._modules.forget(changes.undo()))
         method = multiprocessing.get_start_method(allow_none=True)
         undo.callback(multiprocessing.set_start_method, method, force=True)
-        patches = Patches(lambda module, error: None)
-        patches.add(atexit, "register", self._register)
-        patches.add(logging.Logger, "addHandler", self._add_handler)
+        self._modules.watch(patches)
+        patches.add(torch.optim.Optimizer, "__init__", self._make_optimizer)
         patches.add(torch, "set_num_interop_threads", _set_threads_once)
         try:
             self._script.run(main)
@@ -50,25 +64,13 @@ class Runs:
         finally:
             patches.undo()
 
-    def forget(self) -> None:
-        """Comes only if there is a restart, so the last run ends as it would under Python."""
-        self._undo.close()
+    def _runs_again(self, frames: list[types.FrameType]) -> bool:
+        names = frames[0].f_globals
+        return names is self._globals or self._modules.is_imported_anew(names.get("__name__"))
 
-    def _is_called_by_script(self) -> bool:
-        """A module may set a thing up only once, at its import or on first use, so that stays."""
-        callers = introspection.callers(inspect.currentframe())
-        theirs = (frame for frame in callers if not is_ours(frame.f_code.co_filename))
-        return any(frame.f_globals is self._globals for frame in itertools.islice(theirs, 1))
-
-    def _register(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        if args and self._is_called_by_script():
-            self._undo.callback(atexit.unregister, args[0])
-        return wrapped(*args, **kwargs)
-
-    def _add_handler(self, wrapped: Any, logger: Any, args: Any, kwargs: Any) -> Any:
-        if self._is_called_by_script():
-            self._undo.callback(logger.removeHandler, *args, **kwargs)
-        return wrapped(*args, **kwargs)
+    def _make_optimizer(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        self._modules.imports_are_done()
+        wrapped(*args, **kwargs)
 
 
 def _drop_values(names: dict[str, Any]) -> None:

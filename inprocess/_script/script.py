@@ -19,14 +19,16 @@ class Script:
         self._module = arguments[1] if arguments[0] == "-m" else None
         self._argv = ["-m", *arguments[2:]] if self._module else arguments
         self._path, self._source = os.path.abspath(arguments[0]), None
+        self.folder = self._path
+        """Where its own modules are found first."""
         if not self._module and pkgutil.get_importer(self._path):
             sys.path.insert(0, self._path)
             return
         if not self._module:  # Read once, so that editing the file changes no job that is running.
             self._source = Path(self._path).read_bytes()
+        self.folder = os.getcwd() if self._module else os.path.dirname(os.path.realpath(self._path))
         if not os.environ.get("PYTHONSAFEPATH"):
-            beside = os.path.dirname(os.path.realpath(self._path))
-            sys.path.insert(0, os.getcwd() if self._module else beside)
+            sys.path.insert(0, self.folder)
 
     def is_wrapped(self) -> bool:
         """Whether its own text imports this package, and names a `Wrapper` of it."""

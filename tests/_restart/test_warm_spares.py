@@ -1,7 +1,14 @@
 """Spares that run the function up to its first step while they wait."""
 
+import atexit
+import contextlib
+import os
 import random
+import shutil
+import signal
 import sys
+import tempfile
+import threading
 
 import pytest
 import torch
@@ -21,7 +28,7 @@ WARM = {"warm_spares": True, "rank_assignment": [FillGaps(), MaxActiveWorldSize(
 def note_end(me):
     """Logs when a warm-up is over and cleared away."""
     run = warm_up.WarmUp.run
-    warm_up.WarmUp.run = lambda *args: [run(*args), me.log("warmed")]
+    warm_up.WarmUp.run = lambda *args: [run(*args), me.log("warmed")][0]
     return {}
 
 
@@ -117,6 +124,88 @@ def test_warm_up_writes_nothing_and_leaves_nothing(jobs):
     assert job.returned[2] == [weights, None, draws]
     assert [(event["rank"], event["total"]) for event in job.events("warming")] == [(1, 2)]
     assert not (job.folder / "saved").exists()
+
+
+def test_warm_up_changes_no_file_of_the_job(run, tmp_path, monkeypatch):
+    from safetensors.torch import save_file
+
+    (out := tmp_path / "out").mkdir()
+    (old := out / "checkpoint").write_text("good")
+    (draft := out / "draft").write_text("half")
+    monkeypatch.setenv("SOME_CACHE_DIR", str(tmp_path / "cache"))
+
+    def in_a_thread():
+        (thread := threading.Thread(target=lambda: tries(old.write_text, "bad"))).start()
+        thread.join()
+
+    def tries(act, *args):
+        with contextlib.suppress(PermissionError):
+            act(*args)
+
+    def train(me, call):
+        if call.warming_up:
+            tries(open, old, "wb")
+            tries(open, old, "r+")
+            tries(os.open, old, os.O_WRONLY | os.O_TRUNC)
+            tries(save_file, {"weight": torch.ones(1)}, old)
+            tries(os.replace, draft, old)
+            tries(os.symlink, draft, out / "latest")
+            tries(os.makedirs, out / "step0")
+            tries(shutil.rmtree, out)
+            atexit.register(old.unlink)
+            in_a_thread()
+            os.makedirs(out, exist_ok=True)
+            os.makedirs(tmp_path / "cache" / "kernels")
+            with tempfile.TemporaryDirectory() as own, open(f"{own}/file", "w"):
+                me.log("warming", own=own)
+            tempfile.NamedTemporaryFile().close()
+            old.unlink()
+        step(call)
+        me.await_event("warmed")
+
+    def hooks(me):
+        atexit._clear()
+        return note_end(me) | {"completion": lambda state: atexit._run_exitfuncs()}
+
+    job = run(train, 3, hooks=hooks, **WARM)
+    assert {file.name: file.read_text() for file in out.iterdir()} == {
+        "checkpoint": "good",
+        "draft": "half",
+    }
+    assert (tmp_path / "cache" / "kernels").is_dir()
+    assert not os.path.exists(job.events("warming")[0]["own"])
+    assert "stays a cold spare: PermissionError" in job.output(2)
+    assert str(old) in job.output(2)
+
+
+def test_warm_up_leaves_the_variables_and_the_folder(run):
+    def train(me, call):
+        seen = os.environ.setdefault("SHARD", os.environ["RANK"]), os.getcwd()
+        if call.warming_up:
+            os.chdir(me.folder)
+            return None
+        me.up(call)
+        step(call)
+        me.await_event("warmed")
+        me.strike(call, die, victim=0)
+        dist.barrier()
+        return seen
+
+    assert run(train, 3, hooks=note_end, **WARM).returned[2] == ["0", os.getcwd()]
+
+
+def test_exit_from_a_signal_handler_ends_a_spare_that_warms_up(jobs):
+    def train(me, call):
+        if call.warming_up:
+            os.kill(os.getpid(), signal.SIGTERM)
+        step(call)
+        me.await_event("warmed")
+
+    def hooks(me):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        return note_end(me)
+
+    assert jobs.wrap(train, 3, hooks=hooks, **WARM).wait().codes == {0: 0, 1: 0, 2: 143}
 
 
 @pytest.mark.parametrize("ending", ["promotion", "completion"])

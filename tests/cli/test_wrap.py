@@ -112,6 +112,93 @@ def test_each_attempt_has_new_globals_and_nothing_of_the_last_lives_on(jobs):
     assert "still referenced" not in job.output()
 
 
+def test_own_modules_are_imported_anew_from_the_code_that_the_job_began_with(jobs, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "config.py").write_text(
+        "import logging, os\n"
+        "RANK, rate = int(os.environ['RANK']), 1\n"
+        "(log := logging.getLogger('theirs')).addHandler(logging.StreamHandler())\n"
+    )
+    text = """
+        import os, torch.distributed as dist
+        from project import config
+        dist.init_process_group("gloo")
+        config.rate *= 10
+        dist.barrier()
+        if dist.get_world_size() == 2 and not config.RANK:
+            open(config.__file__, "w").write("edited(")
+            os.kill(os.getpid(), 9)
+        dist.barrier()
+        config.log.warning(f"rank {config.RANK}, rate {config.rate}")
+    """
+    output = spawn(jobs, text, 2).wait().output(1)
+    assert [line for line in output.splitlines() if "rate" in line] == ["rank 0, rate 10"]
+
+
+def test_own_module_that_cannot_be_imported_twice_is_kept_with_a_warning(jobs, tmp_path):
+    (tmp_path / "operators.py").write_text(
+        "import logging, torch\n"
+        "(log := logging.getLogger('theirs')).addHandler(logging.StreamHandler(open('log', 'a')))\n"
+        "torch.library.define('theirs::double', '(Tensor x) -> Tensor')\n"
+    )
+    text = """
+        import inprocess, operators
+        assert inprocess.current().iteration > 0
+        operators.log.warning("once")
+        assert inprocess.current().iteration > 1
+    """
+    job = spawn(jobs, text).wait()
+    assert job.codes == {0: 0}
+    assert job.output().count("operators cannot be imported a second time") == 1
+    assert (job.folder / "log").read_text() == "once\n" * 2
+
+
+@isolated
+def test_warm_up_of_a_script_leaves_nothing_to_its_real_run(jobs, tmp_path):
+    torch.optim.SGD([torch.zeros(1)])  # For its imports.
+    (tmp_path / "config.py").write_text("import os\nRANK = int(os.environ['RANK'])")
+    text = """
+        import os, time, config, inprocess, torch, torch.distributed as dist
+        call = inprocess.current()
+        dist.init_process_group("gloo")
+        if call.warming_up:
+            open("warming", "a")
+        torch.optim.SGD([torch.zeros(1)]).step()
+        while not os.path.exists("warming"):
+            time.sleep(0.01)
+        if not call.iteration and not config.RANK:
+            os.kill(os.getpid(), 9)
+        dist.all_gather_object(ranks := [None] * 2, config.RANK)
+        print("ranks", ranks)
+    """
+    job = spawn(jobs, text, 3, spares="1", warm_spares="1").wait()
+    assert job.output().count("ranks [0, 1]") == 2
+
+
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]], ids=" ".join)
+def test_clean_up_that_blocks_ends_the_attempt(jobs, tmp_path, words):
+    text = """
+        import inprocess, torch.distributed as dist
+        dist.init_process_group("gloo")
+        other = dist.new_group()
+        try:
+            assert inprocess.current().iteration or not dist.get_rank()
+            dist.barrier()
+        except AssertionError:
+            dist.barrier(other)
+            raise
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(text))
+
+    def rank(me):
+        os.chdir(tmp_path)
+        sys.argv = ["", *words]
+        wrapping.main()
+
+    env = {"INPROCESS_SOFT_TIMEOUT": 100, "INPROCESS_HARD_TIMEOUT": 120}
+    assert jobs.spawn(rank, 2, env).wait().codes == {0: 0, 1: 0}
+
+
 def test_settings_that_can_be_made_only_once_are_made_again(tmp_path):
     (tmp_path / "train.py").write_text(
         "import multiprocessing, torch, inprocess\n"

@@ -1,0 +1,88 @@
+"""Has each run of a script import the script's own modules anew, as a new process would.
+
+Kept, they would hold the rank that they read at their import, and whatever the last run did to
+them, such as a learning rate that it multiplied by the world size.
+"""
+
+import importlib.machinery
+import logging
+import marshal
+import os
+import sys
+import traceback
+import types
+from typing import Any
+
+from inprocess._diagnostics.origin import is_library
+from inprocess._restart.process_changes import Change
+from inprocess._torch.patches import Patches
+
+_log = logging.getLogger("inprocess")
+
+
+class OwnModules:
+    """The Python files under these folders that are not installed, nor imported before a run."""
+
+    def __init__(self, *folders: str) -> None:
+        self._folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+        self._earlier = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
+        self._code: dict[str, bytes] = {}
+        """By file. Each is read once, so that editing it changes no job that is running."""
+        self._names: set[str] = set()
+        self._former: dict[str, tuple[types.ModuleType, list[Change]]] = {}
+        """What to go back to, until it is seen that a module can be imported again."""
+        self._kept = False
+
+    def watch(self, patches: Patches) -> None:
+        patches.add(importlib.machinery.SourceFileLoader, "get_code", self._get_code)
+
+    def is_imported_anew(self, name: object) -> bool:
+        return name in self._names and not self._kept
+
+    def forget(self, undone: list[Change]) -> None:
+        """A package that has no code of its own stays, and must not offer the old modules."""
+        for name in filter(self.is_imported_anew, list(sys.modules)):
+            module = sys.modules.pop(name)
+            self._former.setdefault(name, (module, [c for c in undone if c.module == name]))
+            package, _, last = name.rpartition(".")
+            if package not in self._names:
+                getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
+
+    def imports_are_done(self) -> None:
+        self._former = {name: old for name, old in self._former.items() if name not in sys.modules}
+
+    def failed_import(self, error: BaseException) -> str | None:
+        """The module that raised `error` when it was imported again, if one did."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        names = (
+            f.f_globals.get("__name__") for f in frames[::-1] if f.f_code.co_name == "<module>"
+        )
+        return next((name for name in names if name in self._former), None)
+
+    def keep(self, culprit: str, problem: str) -> None:
+        """Goes back to the former modules for good. Some register a thing, which works once."""
+        former, self._former, self._kept = self._former, {}, True
+        sys.modules.update({name: module for name, (module, _) in former.items()})
+        for name, (module, changes) in former.items():
+            package, _, last = name.rpartition(".")
+            getattr(sys.modules.get(package), "__dict__", {}).setdefault(last, module)
+            for change in changes:
+                change.redo()
+        _log.warning(
+            "inprocess: %s cannot be imported a second time (%s). So the script's modules are kept "
+            "from now on, with the rank that they have read and all that was done to them.",
+            culprit,
+            problem,
+        )
+
+    def _get_code(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
+        """The code is new each time: what torch has compiled for old code reads old globals."""
+        file = os.path.realpath(loader.path)
+        installed = is_library(loader.path) or is_library(file) or "site-packages" in file
+        own = file.startswith(self._folders) and loader.name.partition(".")[0] not in self._earlier
+        if installed or not own:
+            return wrapped(*args, **kwargs)
+        if loader.path not in self._code:
+            self._code[loader.path] = marshal.dumps(wrapped(*args, **kwargs))
+        self._names |= {loader.name} - {"__main__"}
+        return marshal.loads(self._code[loader.path])
