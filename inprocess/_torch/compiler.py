@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import sys
 import weakref
@@ -10,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._os import introspection
 from inprocess._torch import baked
 from inprocess._torch.patches import Patches
 from inprocess.state import State
@@ -55,6 +57,7 @@ class CompiledCode(Participant):
         self._earlier: dict[int, int] = {}
         """By frame, how often earlier attempts have compiled it."""
         self._blind = self._graph_is_placed = False
+        self._rules_are_current = "torch._dynamo" not in sys.modules
         stack.callback(_portable.clear)  # Nothing watches what is compiled between two calls.
         stack.callback((optional := Patches(self._go_blind)).undo)
         add, graphs = optional.add_on_import, "torch._dynamo.output_graph"
@@ -62,6 +65,7 @@ class CompiledCode(Participant):
         add(_BUILDER, "SourcelessBuilder.create", self._meet_unguarded)
         add(_FRAMES, "exceeds_recompile_limit", self._count_this_attempt)
         add(_FRAMES, "_compile", self._compile_frame)
+        add("torch._dynamo.trace_rules", "clear_lru_cache", self._clear_rules_once)
         patches.add_on_import(graphs, "OutputGraph.call_user_compiler", self._compile_graph)
         cache = "torch._functorch._aot_autograd.autograd_cache"
         patches.add_on_import(cache, "autograd_cache_key", self._cache_key)
@@ -112,6 +116,16 @@ class CompiledCode(Participant):
         if self._graph_is_placed:
             key += f"r{os.environ.get('RANK')}of{os.environ.get('WORLD_SIZE')}"
         return key, *rest
+
+    def _clear_rules_once(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+        """`init_process_group` drops Dynamo's tracing rules, lest they date from torch's import.
+
+        Building them again would be a quarter of the outage of a small model.
+        """
+        callers = introspection.callers(inspect.currentframe(), 3)
+        if not self._rules_are_current or callers[-1].f_code.co_name != "init_process_group":
+            self._rules_are_current = True
+            wrapped(*args, **kwargs)
 
     def _count_this_attempt(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         """Code that is guarded on a group, or on a model, is compiled again in each attempt."""

@@ -171,3 +171,17 @@ def test_compilation_outlasts_soft_timeout_while_it_gets_on(jobs, how):
 
     job = jobs.wrap(train, 2, soft_timeout=1.5, hard_timeout=30).wait()
     assert job.completed([0, 1], restarts=int(how != "works"))
+
+
+@isolated
+def test_tracing_rules_outlive_a_restart_unless_the_user_clears_them(jobs):
+    from torch._dynamo import trace_rules
+
+    def train(me, call):
+        me.up(call)
+        me.kept.append(trace_rules.get_torch_obj_rule_map())
+        call.iteration or throw()
+        trace_rules.clear_lru_cache()
+        return [rules is me.kept[0] for rules in (me.kept[1], trace_rules.get_torch_obj_rule_map())]
+
+    assert jobs.wrap(train, 1).wait().returned == {0: [True, False]}
