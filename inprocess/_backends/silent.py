@@ -40,7 +40,8 @@ def install(patches: Patches) -> None:
     """Has torch make silent groups. These hooks must come last, so that no back end sees any."""
     patches.add(c10d, "_new_process_group_helper", _new_group)
     for module in (dist, c10d):  # They would unpickle memory that nobody has written.
-        patches.add(module, "broadcast_object_list", lambda *given: None)
+        for name in ("broadcast_object_list", "recv_object_list"):
+            patches.add(module, name, lambda *given: None)
 
 
 def _new_group(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

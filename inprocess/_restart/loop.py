@@ -31,6 +31,7 @@ class RestartLoop:
     _warm_up: WarmUp | None
     _attempt: Attempt | None = None
     _faults: int = 0
+    _has_warmed_up: bool = False
 
     def run(self) -> Any:
         """Returns what the function returned in the last attempt."""
@@ -81,13 +82,13 @@ class RestartLoop:
     def _get_warm(self, warm_up: WarmUp, job: m.Standby) -> None:
         """Once, on a spare that has never been active."""
         if (compiled := warm_up.fetch(job, self._membership.ends)) is not None:
-            self._warm_up = None
+            self._warm_up, self._has_warmed_up = None, True
             self._release(aborted=False)
             exited = warm_up.run(self._state, job, compiled, self._membership.represented)
             self._termination.leave_if_terminated(exited)
 
     def _begin(self, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
-        before = None
+        before = self._state if self._has_warmed_up else None
         if self._attempt:
             self._faults += plan.blamed
             before = self._state = attrs.evolve(self._state, fn_exception=None)

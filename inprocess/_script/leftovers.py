@@ -12,11 +12,9 @@ import torch.distributed as dist
 from inprocess import _text
 from inprocess._diagnostics.blame import is_secondary
 from inprocess._restart.process_changes import ProcessChanges
-from inprocess._script.own_modules import OwnModules
+from inprocess._script.own_modules import OwnModules, drop_values
 from inprocess._script.script import Script
 from inprocess._torch.patches import Patches
-
-_DEFINITIONS = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 
 
 class Runs:
@@ -48,7 +46,7 @@ class Runs:
         main, undo = self._script.new_module(), self._undo
         self._globals, patches = vars(main), Patches(lambda module, error: None)
         changes = ProcessChanges(patches, self._runs_again)
-        undo.callback(_drop_values, vars(main))
+        undo.callback(drop_values, vars(main))
         undo.callback(lambda: self._modules.forget(changes.undo()))
         method = multiprocessing.get_start_method(allow_none=True)
         undo.callback(multiprocessing.set_start_method, method, force=True)
@@ -59,25 +57,18 @@ class Runs:
             self._script.run(main)
         except BaseException as error:
             if os.getpid() == self._pid and not isinstance(error, SystemExit | KeyboardInterrupt):
-                _drop_values(vars(main))
+                drop_values(vars(main))
             raise
         finally:
             patches.undo()
 
     def _runs_again(self, frames: list[types.FrameType]) -> bool:
         names = frames[0].f_globals
-        return names is self._globals or self._modules.is_imported_anew(names.get("__name__"))
+        return names is self._globals or self._modules.is_imported_anew(str(names.get("__name__")))
 
     def _make_optimizer(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
         self._modules.imports_are_done()
         wrapped(*args, **kwargs)
-
-
-def _drop_values(names: dict[str, Any]) -> None:
-    """A cache or a thread may still hold the globals. Definitions stay, for destructors to use."""
-    for name, value in reversed(list(names.items())):
-        if not name.startswith("__") and not issubclass(type(value), _DEFINITIONS):
-            del names[name]
 
 
 def _set_threads_once(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:

@@ -5,6 +5,7 @@ them, such as a learning rate that it multiplied by the world size.
 """
 
 import importlib.machinery
+import itertools
 import logging
 import marshal
 import os
@@ -17,6 +18,7 @@ from inprocess._diagnostics.origin import is_library
 from inprocess._restart.process_changes import Change
 from inprocess._torch.patches import Patches
 
+_DEFINITIONS = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 _log = logging.getLogger("inprocess")
 
 
@@ -36,20 +38,26 @@ class OwnModules:
     def watch(self, patches: Patches) -> None:
         patches.add(importlib.machinery.SourceFileLoader, "get_code", self._get_code)
 
-    def is_imported_anew(self, name: object) -> bool:
-        return name in self._names and not self._kept
+    def is_imported_anew(self, name: str) -> bool:
+        """So is all in such a package, since only an import binds a module to its package."""
+        packages = itertools.accumulate(name.split("."), "{}.{}".format)
+        return not self._kept and not self._names.isdisjoint(packages)
 
     def forget(self, undone: list[Change]) -> None:
         """A package that has no code of its own stays, and must not offer the old modules."""
         for name in filter(self.is_imported_anew, list(sys.modules)):
             module = sys.modules.pop(name)
-            self._former.setdefault(name, (module, [c for c in undone if c.module == name]))
+            if name in self._former:
+                self._release(name, module)
+            else:
+                self._former[name] = module, [change for change in undone if change.module == name]
             package, _, last = name.rpartition(".")
-            if package not in self._names:
+            if not self.is_imported_anew(package):
                 getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
 
     def imports_are_done(self) -> None:
-        self._former = {name: old for name, old in self._former.items() if name not in sys.modules}
+        for name in self._former.keys() & sys.modules.keys():
+            self._release(name, self._former.pop(name)[0])
 
     def failed_import(self, error: BaseException) -> str | None:
         """The module that raised `error` when it was imported again, if one did."""
@@ -75,6 +83,12 @@ class OwnModules:
             problem,
         )
 
+    def _release(self, name: str, module: object) -> None:
+        """The collector may have frozen it. What stands under its name may be another module."""
+        names = getattr(module, "__dict__", {})
+        if name in self._names and names.get("__name__") == name:
+            drop_values(names)
+
     def _get_code(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
         """The code is new each time: what torch has compiled for old code reads old globals."""
         file = os.path.realpath(loader.path)
@@ -86,3 +100,10 @@ class OwnModules:
             self._code[loader.path] = marshal.dumps(wrapped(*args, **kwargs))
         self._names |= {loader.name} - {"__main__"}
         return marshal.loads(self._code[loader.path])
+
+
+def drop_values(names: dict[str, Any]) -> None:
+    """A cache or a thread may still hold the globals. Definitions stay, for destructors to use."""
+    for name, value in reversed(list(names.items())):
+        if not name.startswith("__") and not issubclass(type(value), _DEFINITIONS):
+            del names[name]

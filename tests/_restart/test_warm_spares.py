@@ -105,6 +105,7 @@ def test_warm_up_writes_nothing_and_leaves_nothing(jobs):
             dcp.save({"model": model}, checkpoint_id=me.folder / "saved")
             dcp.async_save({"model": model}, checkpoint_id=me.folder / "saved").result()
             dist.broadcast_object_list([None])
+            dist.recv_object_list([None], 0)
             dist.all_gather_object([None] * 2, "same")
             dist.barrier(dist.new_group([1]))
             dist.all_reduce(total := torch.ones(1), group=call.stateless_group([0, 1]))
@@ -292,6 +293,7 @@ def test_replacement_warms_up_with_no_restart(jobs):
             step(call)
             return steps(me, call)
 
+        inprocess.register_reset(lambda before, after: me.log("reset", rank=after.active_rank))
         return wrapped(me, train, **options, **note_end(me))
 
     cluster = Cluster(jobs, 3, main, **WARM)
@@ -304,3 +306,4 @@ def test_replacement_warms_up_with_no_restart(jobs):
     cluster.await_attempt(2, 2)
     assert cluster.finish().completed([1, 2], 2)
     assert [event["who"] for event in cluster.job.events("warming")] == [2, 1]
+    assert cluster.job.events("reset", 1)[-1]["rank"] == 0

@@ -135,6 +135,22 @@ def test_own_modules_are_imported_anew_from_the_code_that_the_job_began_with(job
     assert [line for line in output.splitlines() if "rate" in line] == ["rank 0, rate 10"]
 
 
+def test_own_package_is_whole_again_and_its_old_values_are_freed(jobs, tmp_path):
+    (tmp_path / "project" / "no_init").mkdir(parents=True)
+    (tmp_path / "project" / "__init__.py").touch()
+    (tmp_path / "project" / "no_init" / "data.py").write_text("SAMPLES = set()\ndef load(): ...")
+    text = """
+        import gc, sys, weakref, inprocess, torch, project.no_init.data
+        vars(sys).setdefault("samples", weakref.ref(project.no_init.data.SAMPLES))
+        gc.freeze()
+        assert inprocess.current().iteration
+        torch.optim.Optimizer.add_param_group = lambda *given: None  # It imports the compiler.
+        torch.optim.Optimizer([torch.zeros(1)], {})
+        print("left:", sys.samples())
+    """
+    assert "left: None" in spawn(jobs, text).wait().output()
+
+
 def test_own_module_that_cannot_be_imported_twice_is_kept_with_a_warning(jobs, tmp_path):
     (tmp_path / "operators.py").write_text(
         "import logging, torch\n"
