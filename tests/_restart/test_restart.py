@@ -310,7 +310,7 @@ def test_nested_call_is_refused(run):
 
 
 def test_spare_whose_warm_up_fails_is_still_promoted(run, monkeypatch):
-    monkeypatch.setattr(membership, "_WARM_UP_AFTER", 0.01)
+    monkeypatch.setattr(membership, "_IMPORT_AFTER", 0.01)
 
     def hooks(me):
         def fail(name):
