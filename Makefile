@@ -34,7 +34,7 @@ test-versions: $(VERSIONS:%=.versions/%/installed)
 demo: .venv/installed
 	$(BIN)/inprocess run --nproc 4 examples/char_lm.py --faults
 
-soak: .venv/installed
+soak: .venv/installed .stacks/installed
 	$(BIN)/pytest -m soak --numprocesses 2 --dist worksteal
 	$(BIN)/python -m tests.soak $(ARGS)
 
@@ -65,4 +65,12 @@ docs: .venv/installed
 	$(BIN)/pip install --quiet --target .peers --no-deps torchft==0.2.0
 	$(BIN)/pip install --quiet --target .peers defusedxml httpx pyyaml opentelemetry-api==1.39.0 \
 	  opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0
+	touch $@
+
+# The stacks come without their dependencies, of which one would be another torch.
+.stacks/installed: | .venv/installed
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --target .stacks --no-deps \
+	  torchtitan==0.2.2 megatron-core==0.16.1 deepspeed==0.20.3
+	$(BIN)/pip install --quiet --target .stacks datasets==5.2.0 einops==0.8.2 hjson==3.1.0 \
+	  msgpack==1.2.4 pillow==13.0.0 py-cpuinfo==9.0.0 tensorboard==2.22.0 tyro==1.0.17
 	touch $@

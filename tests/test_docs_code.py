@@ -16,7 +16,8 @@ from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import SHORT, die, freeze, throw, wrapped
 
 ROOT = Path(__file__).parents[1]
-SLOW = "integrations", "rehearse"
+SLOW = "integrations", "rehearse", "ZeroRedundancyOptimizer"
+IN_TESTS_OF_STACKS = "torchtitan", "megatron", "deepspeed", "tensorboard"
 SCRIPT = """
 import inprocess
 inprocess.Wrapper()(lambda inprocess_call_wrapper: [
@@ -29,7 +30,8 @@ def blocks():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
             marks = [pytest.mark.soak] * any(word in code for word in SLOW)
-            yield pytest.param(code, id=f"{page.stem}-{index}", marks=marks)
+            if not any(word in code for word in IN_TESTS_OF_STACKS):
+                yield pytest.param(code, id=f"{page.stem}-{index}", marks=marks)
 
 
 class Model(torch.nn.Linear):
@@ -40,7 +42,7 @@ class Model(torch.nn.Linear):
 
 def assumed_names(code):
     """What the fragments take to be there."""
-    names = {"inprocess": inprocess, "steps": 3, "epochs": 2, "out": "out", "shard_cache": {}}
+    names = {"torch": torch, "inprocess": inprocess, "steps": 3, "epochs": 2, "out": "out", "shard_cache": {}}
     names |= {"load": lambda: 0, "save": lambda: None, "train_step": lambda: None}
     names |= {"model": Model(2, 1), "dataset": torch.ones(1024, 2)}
     if "optimizer=optimizer, scheduler" in code:
@@ -55,6 +57,12 @@ def assumed_names(code):
         os.environ["ACCELERATE_USE_CPU"] = "1"
         names |= {"Trainer": Trainer, "TrainingArguments": TrainingArguments}
         names["data"] = [{"x": torch.ones(2), "labels": 0.0}] * 512
+    if "accelerator" in code:
+        from accelerate import Accelerator
+
+        names["accelerator"] = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        names["optimizer"] = torch.optim.SGD(names["model"].parameters())
+        names["loader"] = torch.utils.data.DataLoader(names["dataset"], 128)
     if "lightning" in code:
         from lightning import Fabric, Trainer
 

@@ -7,39 +7,87 @@ was rejected: it does not see frozen objects, and a script's globals are frozen.
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple
 
 from inprocess._diagnostics.origin import is_library, is_ours
+from inprocess._diagnostics.remedies import line_that_frees
 from inprocess._os import introspection
 
-_Root = tuple[str, object]
+
+class Holder(NamedTuple):
+    """A variable that keeps objects alive."""
+
+    place: str
+    held: int
+    """The id of the nearest of them."""
+    remedy: str | None
+    """What frees it, if the user can do anything."""
 
 
-def find(wanted: Iterable[int]) -> dict[str, list[int]]:
-    """Gives each holder the ids that it keeps alive, nearest first. Some may have no holder."""
-    missing, found = set(wanted), {}
+class _Root(NamedTuple):
+    name: str
+    value: object
+    place: str
+    is_users: bool
+    thread: str | None = None
+
+
+def find(wanted: Iterable[int]) -> list[Holder]:
+    """The holders of these ids, the user's first. Some ids may have no holder."""
+    missing, found = set(wanted), []
     modules = [module for module in list(sys.modules.values()) if _is_module(module)]
     # Going through these would blame a global for all that its class's module holds.
     seen = {id(sys.modules), *map(id, modules), *(id(_names(module)) for module in modules)}
-    for holder, root in _roots(modules):
+    for root in _roots(modules):
         if not missing:
             break
-        if held := _reach(root, missing, seen):
-            found[holder] = held
+        if chain := _reach(root.value, missing, seen):
+            found.append(Holder(root.place, id(chain[-1]), _remedy(root, chain)))
     return found
 
 
-def _reach(root: object, missing: set[int], seen: set[int]) -> list[int]:
-    held: list[int] = []
+def _reach(root: object, missing: set[int], seen: set[int]) -> list[object]:
+    """Strikes out all that `root` holds. Returns the references that lead to the nearest."""
+    levels: list[list[object]] = []
+    chain: list[object] = []
     level = [root]
     while level and missing:
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)
-        held += missing.intersection(fresh)
-        missing.difference_update(held)
-        level = gc.get_referents(*(v for v in fresh.values() if _leads_on(type(v))))
-    return held
+        if held := missing.intersection(fresh):
+            missing.difference_update(held)
+            chain = chain or _trace_back(fresh[min(held)], levels)
+        levels.append([item for item in fresh.values() if _leads_on(type(item))])
+        level = gc.get_referents(*levels[-1])
+    return chain
+
+
+def _trace_back(held: object, levels: list[list[object]]) -> list[object]:
+    chain = [held]
+    for level in reversed(levels):
+        owners = (item for item in level if id(chain[0]) in map(id, gc.get_referents(item)))
+        chain.insert(0, next(owners, None))  # Another thread may have let go meanwhile.
+    return chain
+
+
+def _remedy(root: _Root, chain: list[object]) -> str | None:
+    """Of a library's own state, only a cache is safe to clear."""
+    threads = (item for item in chain if issubclass(type(item), threading.Thread))
+    if thread := root.thread or next((t.name for t in threads if t.is_alive()), None):  # type: ignore[attr-defined]
+        return None if thread.startswith("inprocess") else f"end the thread {thread!r}"
+    line = line_that_frees(root.name, chain)
+    if root.is_users or ("cache" in line.lower() and line.endswith("clear()")):
+        return f"run `{line}`"
+    for item in chain:
+        function = item.__func__ if type(item) is MethodType else item
+        if type(function) is FunctionType and not is_library(function.__code__.co_filename):
+            code = function.__code__
+            where = f"{os.path.basename(code.co_filename)}, line {code.co_firstlineno}"
+            return f"remove the callback `{code.co_name}` ({where})"
+    return None
 
 
 def _leads_on(kind: type) -> bool:
@@ -52,28 +100,33 @@ def _roots(modules: list[ModuleType]) -> Iterator[_Root]:
     files = [(str(_names(module).get("__file__") or ""), _names(module)) for module in modules]
     for file, names in files:
         if names.get("__name__") == "__main__" or (file and not is_library(file)):
-            yield from _globals(names, os.path.basename(file) or "__main__")
+            place = os.path.basename(file) or "__main__"
+            for name, value in _globals(names):
+                yield _Root(name, value, f"the global `{name}` in {place}", is_users=True)
     yield from _locals()
     for file, names in files:
-        if not is_ours(file):
-            yield from _globals(names, str(names.get("__name__")))
+        for name, value in () if is_ours(file) else _globals(names):
+            name = f"{names.get('__name__')}.{name}"
+            yield _Root(name, value, f"the global `{name}`", is_users=False)
 
 
-def _globals(names: dict[str, object], place: str) -> Iterator[_Root]:
-    for name, value in list(names.items()):
-        if name not in ("__builtins__", "__loader__", "__spec__"):
-            yield f"the global `{name}` in {place}", value
+def _globals(names: dict[str, object]) -> list[tuple[str, object]]:
+    hidden = "__builtins__", "__loader__", "__spec__"
+    return [(name, value) for name, value in list(names.items()) if name not in hidden]
 
 
 def _locals() -> Iterator[_Root]:
     """Outermost first: inner frames mostly hold what was passed to them."""
-    for innermost in introspection.innermost_frames().values():
+    mine = threading.get_ident(), threading.main_thread().ident
+    others = {t.ident: t.name for t in threading.enumerate() if t.ident not in mine}
+    for thread, innermost in introspection.innermost_frames().items():
         for frame in reversed(introspection.callers(innermost)):
             code = frame.f_code
             if not is_library(code.co_filename) and code.co_name != "<module>":
-                place = f"{code.co_name}() in {os.path.basename(code.co_filename)}"
+                function = f"{code.co_name}() in {os.path.basename(code.co_filename)}"
                 for name, value in introspection.variables(frame).items():
-                    yield f"the variable `{name}` of {place}", value
+                    place = f"the variable `{name}` of {function}"
+                    yield _Root(name, value, place, True, others.get(thread))
 
 
 def _is_module(item: object) -> bool:

@@ -15,10 +15,14 @@ from inprocess.state import State
 
 _log = logging.getLogger("inprocess")
 _MOST_HOLDERS = 3
+_HELD = "inprocess: after the restart, a %s is still referenced %s."
 
 
 class Leaks(Participant):
-    """Warns once of each leak. `groups(patient)` lists the last attempt's groups that live on."""
+    """Warns once of each leak that the user can mend, and logs the others at the level DEBUG.
+
+    `groups(patient)` lists the last attempt's groups that live on.
+    """
 
     def __init__(self, groups: Callable[[bool], list[dist.ProcessGroup]]) -> None:
         self._groups = groups
@@ -36,11 +40,15 @@ class Leaks(Participant):
         if not names:
             return
         found = holders.find(names)
-        lines = [f"a {names[ids[0]]} is still referenced by {by}" for by, ids in found.items()]
-        lines = lines or [f"a {next(iter(names.values()))} is still referenced from C++"]
         self._told.update(names.values())
-        problem = "; ".join(lines[:_MOST_HOLDERS])
-        _log.warning("inprocess: after the restart, %s. Its memory is not freed.", problem)
+        for place, held, remedy in [holder for holder in found if holder.remedy][:_MOST_HOLDERS]:
+            _log.warning(
+                _HELD + " To free it, %s when an attempt ends.", names[held], f"by {place}", remedy
+            )
+        for place, held, _ in [holder for holder in found if not holder.remedy][:_MOST_HOLDERS]:
+            _log.debug(_HELD, names[held], f"by {place}")
+        if not found:
+            _log.debug(_HELD, next(iter(names.values())), "from C or C++")
 
     def _suspects(self, patient: bool) -> dict[int, str]:
         groups = self._groups(patient)

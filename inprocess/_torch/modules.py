@@ -1,6 +1,7 @@
 """What torch knows of how a module is saved and loaded."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -19,3 +20,23 @@ def is_plain(layers: list[nn.Module]) -> bool:
     patched = any(vars(layer).keys() & _METHODS for layer in layers)
     inherited = all(str(method.__module__).startswith("torch.nn.modules.") for method in methods)
     return inherited and not hooked and not patched
+
+
+def has_flat_shards(module: nn.Module) -> bool:
+    """Whether FSDP1 or DeepSpeed's stage 3 has sharded it. Its `state_dict` is then of no use."""
+    wrapped = any("_fsdp_wrapped_module" in layer._modules for layer in module.modules())
+    return wrapped or any(hasattr(parameter, "ds_tensor") for parameter in module.parameters())
+
+
+def flat_shards(module: nn.Module) -> dict[str, Any]:
+    """The memory of this rank's shards, as parameters, and the buffers."""
+    state: dict[str, Any] = {}
+    for name, parameter in module.named_parameters():
+        shard = getattr(parameter, "ds_tensor", parameter)
+        is_own = type(shard) is nn.Parameter
+        state[name] = shard if is_own else nn.Parameter(shard.detach(), parameter.requires_grad)
+    for prefix, layer in module.named_modules():
+        for name, buffer in layer._buffers.items():
+            if buffer is not None and name not in layer._non_persistent_buffers_set:
+                state[f"{prefix}.{name}".lstrip(".")] = buffer
+    return state

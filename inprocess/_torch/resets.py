@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from inprocess import _text
 from inprocess._interfaces.participant import Participant
-from inprocess._torch import compiler
+from inprocess._torch import compiler, deepspeed, megatron
 from inprocess.exception import RestartError
 from inprocess.state import State
 
@@ -111,6 +111,10 @@ AFTER_EACH_ATTEMPT = [
     Reset("torch._dynamo.distributed", forget_compiler_groups, vital=False),
     Reset("torch.distributed.fsdp.sharded_grad_scaler", unbind_scaler, vital=False),
     Reset("torch.distributed.optim.zero_redundancy_optimizer", unbind_zero, vital=False),
+    Reset("deepspeed.comm.comm", deepspeed.forget_deepspeed),
+    Reset("deepspeed.runtime.zero", deepspeed.restart_numbering),
+    Reset("deepspeed.runtime.base_optimizer", deepspeed.release_optimizers, vital=False),
+    Reset("megatron.core.parallel_state", megatron.forget_megatron),
 ]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]

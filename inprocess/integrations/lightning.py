@@ -1,4 +1,4 @@
-"""Strategies and a callback for Lightning's `Trainer` and Fabric."""
+"""Memory, strategies and a callback for Lightning's `Trainer` and Fabric."""
 
 from typing import Any
 
@@ -7,8 +7,21 @@ from lightning import fabric, pytorch
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
 from inprocess.call import CallWrapper
+from inprocess.integrations._lightning_run import Run
 
-__all__ = ["DDPStrategy", "FabricDDPStrategy", "ProgressCallback"]
+__all__ = ["DDPStrategy", "FabricDDPStrategy", "ProgressCallback", "remember"]
+
+
+def remember(trainer: pytorch.Trainer, **keywords: Any) -> None:
+    """Makes `trainer.fit()` commit each step, and go on from the last one after a restart.
+
+    It adds a `ProgressCallback` if there is none. The keywords go to `call.remember`.
+    """
+    if not isinstance(trainer, pytorch.Trainer):
+        raise TypeError(f"remember() takes a Trainer of lightning.pytorch, not {trainer!r}.")
+    run = Run(trainer, keywords)
+    if not any(isinstance(callback, ProgressCallback) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, ProgressCallback(run.call))
 
 
 class _Environment(TorchElasticEnvironment):

@@ -1,4 +1,4 @@
-"""A callback for the transformers `Trainer`, and the checkpoint that is safe to resume from."""
+"""For the transformers `Trainer`: memory, a callback, and the checkpoint that is safe to load."""
 
 import json
 import logging
@@ -9,15 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from inprocess.call import CallWrapper
 from inprocess.exception import RestartAbort
+from inprocess.integrations._transformers_run import Run
 
-__all__ = ["ProgressCallback", "last_checkpoint"]
+__all__ = ["ProgressCallback", "last_checkpoint", "remember"]
 
 _log = logging.getLogger("inprocess")
 _UNFINISHED = "unfinished"
+
+
+def remember(trainer: Trainer, **keywords: Any) -> None:
+    """Makes `trainer.train()` commit each step, and go on from the last one after a restart.
+
+    It adds a `ProgressCallback` if there is none. The keywords go to `call.remember`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"remember() takes a transformers Trainer, not {trainer!r}.")
+    run = Run(trainer, keywords)
+    if not any(isinstance(c, ProgressCallback) for c in trainer.callback_handler.callbacks):
+        trainer.add_callback(ProgressCallback(run.call))
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:

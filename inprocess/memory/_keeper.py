@@ -19,6 +19,7 @@ from inprocess.exception import RestartError, TimeoutError
 from inprocess.memory import Memory
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.objects import Objects
+from inprocess.memory._capture.sharded import take_apart
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._numerics.gradients import gradients_are_finite, hold_nan, parameters
@@ -78,6 +79,9 @@ class MemoryKeeper(Participant):
                 "remember() was called twice in one attempt. Pass all objects at once."
             )
         placement = self._placement(store, gate)
+        objects, is_sharded = take_apart(objects)
+        if is_sharded:
+            options = attrs.evolve(options, layout=Layout(tp=placement.size))
         checks = self._config.check_numerics or self._config.replica_check_interval
         if placement.restarts or options.checkpoint_dir or checks:
             placement.check(options.layout)

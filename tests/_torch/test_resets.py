@@ -179,7 +179,7 @@ def test_compiled_code_is_kept_until_the_rank_changes_and_pins_no_group(jobs, on
         me.strike(call, die, victim=0, iteration=1)
         dist.barrier()
 
-    job = jobs.wrap(train, **TWO_ACTIVE).wait()
+    job = jobs.wrap(train, log_level="DEBUG", **TWO_ACTIVE).wait()
     seen = [(event["graphs"], event["result"]) for event in job.events("compiled", 1)]
     assert seen == [(1, 3), (1, 3), (2, 2)]
     assert ("ProcessGroup is still referenced" in job.output()) != on

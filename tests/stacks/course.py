@@ -2,15 +2,18 @@
 
 import functools
 import os
+import re
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from inprocess._diagnostics import leaks
 from inprocess.data import GlobalBatchLoader
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, until
@@ -128,6 +131,17 @@ def follow(jobs, stack, way, **options):
     if way == "twenty":
         assert_flat(job)
     return [job.returned[who] for who in members]
+
+
+def show_every_leak():
+    """Also those that the user could not mend. Only for an `isolated` test."""
+    leaks._log = mock.Mock(debug=leaks._log.warning, warning=leaks._log.warning)
+
+
+def complaints(job):
+    """Our lines, but for those of any restart."""
+    usual = " ended| raised|from the copy|the environment overrides"
+    return [line for line in re.findall("inprocess: .*", job.output()) if not re.search(usual, line)]
 
 
 def assert_flat(job):

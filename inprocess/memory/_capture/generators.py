@@ -12,6 +12,10 @@ from inprocess._torch import cuda, streams
 from inprocess.memory._capture import codec
 
 T = TypeVar("T")
+_TRACKERS = {
+    "megatron": "megatron.core.tensor_parallel.random",
+    "deepspeed": "deepspeed.runtime.activation_checkpointing.checkpointing",
+}
 
 
 class Generator(NamedTuple):
@@ -50,6 +54,9 @@ def _global_state() -> dict[str, Any]:
         state["cuda"] = torch.cuda.get_rng_state(device)
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state()
+    for name, tracker in _trackers().items():
+        named = tracker.get_states().items()
+        state[name] = {k: v.get_state() if isinstance(v, torch.Generator) else v for k, v in named}
     return state
 
 
@@ -60,6 +67,23 @@ def _load_global_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"], streams.own())
     if "numpy" in state:
         __import__("numpy.random").random.set_state(state["numpy"])
+    for name, tracker in _trackers().items():
+        named = tracker.get_states()
+        for key, value in state.get(name, {}).items():
+            if isinstance(named.get(key), torch.Generator):
+                named[key].set_state(value)
+            else:
+                named[key] = value
+        tracker.set_states(named)
+
+
+def _trackers() -> dict[str, Any]:
+    """Those that are in use of the generators for dropout in tensor-parallel layers."""
+    found = {
+        name: getattr(sys.modules.get(module), "_CUDA_RNG_STATE_TRACKER", None)
+        for name, module in _TRACKERS.items()
+    }
+    return {name: tracker for name, tracker in found.items() if tracker and tracker.get_states()}
 
 
 def _pack(state: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -40,6 +40,7 @@ class Objects:
         self._all = {name: _stateful(name, thing) for name, thing in given.items()}
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
         self._layers = {name: list(module.modules()) for name, module in self.modules.items()}
+        self._flat = {name for name, m in self.modules.items() if modules.has_flat_shards(m)}
         self.generators = {*self._of_type(generators.Generator), GLOBAL_GENERATORS}
         self.optimizers: dict[Any, Any] = {}
         """Every torch optimizer, by the name under which its state is read directly."""
@@ -144,6 +145,7 @@ class Objects:
         aliases = inner.aliases(values.get((inner.ALIASES,)))
         states = nest(values | {path: values[outer] for path, outer in aliases.items()})
         copied = {name for name, layers in self._layers.items() if modules.is_plain(layers)}
+        copied |= self._flat
         load = functools.partial(self._load_all, states, copied)
         self._unnoticed(load, loading=True) if self._inner <= states.keys() else load()
         self.values.clear()
@@ -166,10 +168,16 @@ class Objects:
             if name in skip:
                 continue
             if name in self.modules:
-                flatten((name,), thing.state_dict(keep_vars=True), {torch.nn.Parameter}, found)
+                flatten((name,), self._module_state(name), {torch.nn.Parameter}, found)
             else:
                 large = tensors.PLAIN if name in self.steady else ()
                 flatten((name,), thing.state_dict(), large, found)
+
+    def _module_state(self, name: str) -> dict[str, Any]:
+        module = self.modules[name]
+        if name in self._flat:
+            return modules.flat_shards(module)
+        return module.state_dict(keep_vars=True)  # It also carries the versions of the layers.
 
     def _unnoticed(self, function: Callable[[], None], loading: bool = False) -> None:
         """Calls it, with no dummy update, no start of a loader, and no number drawn."""
@@ -203,7 +211,8 @@ class Objects:
         for name in [*self._inner, *self._all]:
             try:
                 if name in self.modules:
-                    _load_module(self.modules[name], states[name], name in copied)
+                    own = self._module_state(name)
+                    _load_module(self.modules[name], own, states[name], name in copied)
                 elif name in states:
                     self._all[name].load_state_dict(states[name])
             except (KeyError, ValueError) as error:
@@ -264,10 +273,11 @@ def _stateful(name: str, thing: Any) -> Any:
     )
 
 
-def _load_module(module: torch.nn.Module, state: dict[str, Any], by_copying: bool) -> None:
+def _load_module(
+    module: torch.nn.Module, own: dict[str, Any], state: dict[str, Any], by_copying: bool
+) -> None:
     """Torch's own loading takes time in the square of the number of a container's layers."""
     module.zero_grad()  # A model that outlived the attempt has half a step's gradients.
-    own = module.state_dict(keep_vars=True)  # It also carries the versions of the layers.
     if not by_copying:
         own.update(state)
         module.load_state_dict(own)
