@@ -7,7 +7,7 @@ raises `RankShouldRestart`. Other threads cannot handle signals, so there the ex
 `PyThreadState_SetAsyncExc`, which waits for the next bytecode.
 
 The exception is held back where it would do harm: in an import, which it can poison for good; in
-the wrapper's own code; in `__del__` or logging, which would swallow it or keep a lock; and while
+the wrapper's own code; in a finalizer or logging, which would swallow it or keep a lock; and while
 the function is handling an exception, so that `finally` blocks finish. The sender keeps trying.
 """
 
@@ -42,6 +42,8 @@ _CALLED_FROM_C = "_backends/nccl_init.py", "_backends/nccl2.py"
 _OWN = _paths("_watchdog/", "_membership/", "call.py", *_CALLED_FROM_C)
 _POLLING = _paths("_torch/stores.py", "_torch/store_hooks.py", *_CALLED_FROM_C)
 _IMPORTING = "<frozen importlib"
+_FINALIZERS = "weakref", "_weakrefset", "multiprocessing.util"
+"""Their callbacks run as `__del__` does. What those call may block, and stays interruptible."""
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
 _interruptible: set[CodeType] = set()
@@ -266,7 +268,9 @@ def _is_import_or_compilation(file: str) -> bool:
 
 
 def _is_safe(stack: list[FrameType]) -> bool:
-    return not _is_own(stack) and not any(
+    if _is_own(stack) or stack[0].f_globals.get("__name__") in _FINALIZERS:
+        return False
+    return not any(
         code.co_name == "__del__"
         or code.co_filename == logging.__file__
         or _is_import_or_compilation(code.co_filename)

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-import multiprocessing
+import multiprocessing.util
 import os
 import queue
 import signal
@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -110,6 +111,23 @@ def test_returning_after_swallowing_it_is_not_completing(run):
             time.sleep(3600)
 
     assert run(while_rank_0(does), size=2).completed([0, 1])
+
+
+@pytest.mark.parametrize("kind", ["weakref", "multiprocessing"])
+def test_finalizer_is_not_interrupted(run, kind):
+    def does(me, call):
+        register = {"weakref": weakref.finalize, "multiprocessing": finalize_process}[kind]
+        register(thing := set(), time.sleep, 1)
+        blocking(me)
+        del thing
+        time.sleep(3600)
+
+    def finalize_process(thing, callback, *args):
+        multiprocessing.util.Finalize(thing, callback, args)
+
+    job = run(while_rank_0(does), size=2)
+    assert job.completed([0, 1])
+    assert "Exception ignored" not in job.output()
 
 
 def test_import_is_not_interrupted(run, tmp_path):
