@@ -42,7 +42,14 @@ class Model(torch.nn.Linear):
 
 def assumed_names(code):
     """What the fragments take to be there."""
-    names = {"torch": torch, "inprocess": inprocess, "steps": 3, "epochs": 2, "out": "out", "shard_cache": {}}
+    names = {
+        "torch": torch,
+        "inprocess": inprocess,
+        "steps": 3,
+        "epochs": 2,
+        "out": "out",
+        "shard_cache": {},
+    }
     names |= {"load": lambda: 0, "save": lambda: None, "train_step": lambda: None}
     names |= {"model": Model(2, 1), "dataset": torch.ones(1024, 2)}
     if "optimizer=optimizer, scheduler" in code:

@@ -141,7 +141,9 @@ def show_every_leak():
 def complaints(job):
     """Our lines, but for those of any restart."""
     usual = " ended| raised|from the copy|the environment overrides"
-    return [line for line in re.findall("inprocess: .*", job.output()) if not re.search(usual, line)]
+    return [
+        line for line in re.findall("inprocess: .*", job.output()) if not re.search(usual, line)
+    ]
 
 
 def assert_flat(job):

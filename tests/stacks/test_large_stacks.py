@@ -16,7 +16,15 @@ import torch.distributed as dist
 import inprocess
 from tests.harness import die, throw
 from tests.stacks import on_cpus
-from tests.stacks.course import DATA, build, complaints, isolated, loss_of, optimizer_for, show_every_leak
+from tests.stacks.course import (
+    DATA,
+    build,
+    complaints,
+    isolated,
+    loss_of,
+    optimizer_for,
+    show_every_leak,
+)
 
 pytestmark = pytest.mark.soak
 

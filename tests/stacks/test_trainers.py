@@ -154,7 +154,7 @@ def test_misuse_is_named(jobs):
         from inprocess.integrations import accelerate, lightning, transformers
 
         for module in lightning, transformers:
-            with pytest.raises(TypeError, match="takes a .*Trainer"):
+            with pytest.raises(TypeError, match=r"takes a .*Trainer"):
                 module.remember("a model")
         lightning.remember(trainer := pl.Trainer(logger=False))
         with pytest.raises(inprocess.exception.RestartError, match="twice for one Trainer"):
@@ -163,7 +163,7 @@ def test_misuse_is_named(jobs):
         with pytest.raises(TypeError, match=r"accelerator.prepare\(\) has returned"):
             accelerate.remember(accelerator, loader)
         memory, loader = accelerate.remember(accelerator, accelerator.prepare(loader))
-        with pytest.raises(inprocess.exception.RestartAbort, match="loader.epochs"):
+        with pytest.raises(inprocess.exception.RestartAbort, match=r"loader\.epochs"):
             iter(loader)
         with pytest.raises(inprocess.exception.RestartAbort, match="from the loader that"):
             memory.commit()
