@@ -1,4 +1,4 @@
-"""The docs against the code. Run as a module, it rewrites the two references and the chart."""
+"""The docs against the code. Run as a module, it rewrites the reference and the chart."""
 
 import enum
 import importlib
@@ -18,14 +18,14 @@ from tests.benchmarks import chart
 from tests.rank_assignment.job import Job
 
 ROOT = Path(__file__).parents[1]
-OPTIONS, API = ROOT / "docs/options.md", ROOT / "docs/api.md"
+REFERENCE = ROOT / "docs/reference.md"
 BENCHMARKS, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/restarts.svg"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PRIVATE_FIELDS = "planned_restarts", "speaks", "speaker_was_lost"
 MADE_BY_THE_WRAPPER = "CallWrapper", "Memory", "Timeouts"
 
 
-def options_page():
+def options_table():
     def show(field):
         value, timed = field.default, field.metadata["parse"] in (duration, delay, period)
         if isinstance(value, bool):
@@ -40,8 +40,7 @@ def options_page():
         f"| `{name}` | {show(field)} | {field.metadata['doc']} |\n"
         for name, field in FIELDS.items()
     ]
-    head, marker, _ = OPTIONS.read_text().partition("-->\n")
-    return f"{head}{marker}\n| Option | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+    return f"\n| Option | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 
 
 def public_modules():
@@ -86,13 +85,14 @@ def api_rows(name, thing):
         yield row(f"{name}.{member[0]}", *member[1:])
 
 
-def api_page():
-    parts, listed = [API.read_text().partition("-->\n")[0] + "-->\n"], set()
+def reference_page():
+    head, marker, _ = REFERENCE.read_text().partition("-->\n")
+    parts, listed = [head, marker, options_table(), "\n## API\n"], set()
     for module in public_modules():
         things = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
         new = {n: t for n, t in things.items() if not inspect.ismodule(t) and t not in listed}
         if new:
-            parts.append(f"\n## {module.__name__}\n\n| Name | Meaning |\n|---|---|\n")
+            parts.append(f"\n### {module.__name__}\n\n| Name | Meaning |\n|---|---|\n")
         for name, thing in new.items():
             alias = f"| `{name}` | The same as `{thing.__name__}`. |\n"
             parts += api_rows(name, thing) if name == thing.__name__ else [alias]
@@ -100,9 +100,9 @@ def api_page():
     return "".join(parts)
 
 
-def test_api_reference_is_current(jobs):
-    job = jobs.spawn(lambda me: api_page(), 1).wait()  # Apart, since it imports the frameworks.
-    assert API.read_text() == job.returned[0], "run `make docs`"
+def test_reference_is_current(jobs):
+    job = jobs.spawn(lambda me: reference_page(), 1).wait()  # It imports the frameworks.
+    assert REFERENCE.read_text() == job.returned[0], "run `make docs`"
 
 
 def test_links_lead_somewhere():
@@ -122,10 +122,6 @@ def test_troubleshooting_quotes_real_messages():
     assert [message for message in quoted if message not in source] == []
 
 
-def test_table_of_options_is_current():
-    assert OPTIONS.read_text() == options_page(), "run `make docs`"
-
-
 def test_chart_is_current():
     assert CHART.read_text() == chart.draw(BENCHMARKS.read_text()), "run `make docs`"
 
@@ -135,7 +131,7 @@ def test_batch_script_is_the_one_that_is_tested():
 
 
 def pictures():
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("policies", "migration"))
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spares", "migration"))
     text = re.sub(r"  NVIDIA's: .*\n", "", text)
     for policy, lines in re.findall(r"^(\S.*)\n((?:  .*  ->  .*\n)+)", text, re.MULTILINE):
         for line in lines.splitlines():
@@ -158,6 +154,5 @@ def test_pictures_of_policies(policy, before, after):
 
 
 if __name__ == "__main__":
-    OPTIONS.write_text(options_page())
-    API.write_text(api_page())
+    REFERENCE.write_text(reference_page())
     CHART.write_text(chart.draw(BENCHMARKS.read_text()))

@@ -1,5 +1,6 @@
 """Runs each block of Python in the docs, and each cell of the guide's table of faults."""
 
+import math
 import os
 import re
 import time
@@ -52,6 +53,8 @@ def assumed_names(code):
     }
     names |= {"load": lambda: 0, "save": lambda: None, "train_step": lambda: None}
     names |= {"model": Model(2, 1), "dataset": torch.ones(1024, 2)}
+    names |= {"math": math, "batch": torch.ones(2)}
+    names["compute_loss"] = lambda model, batch: model(batch).square().sum()
     if "optimizer=optimizer, scheduler" in code:
         names["optimizer"] = torch.optim.SGD(names["model"].parameters())
         names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)

@@ -1,4 +1,4 @@
-"""The journal's records, and how they are read back. docs/records.md states the format."""
+"""The journal's records, and how they are read back. docs/operating.md states the format."""
 
 from collections.abc import Iterator
 from pathlib import Path
