@@ -41,6 +41,8 @@ def torchtitan():
 def deepspeed():
     os.environ.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0")
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+    accelerator = importlib.import_module("deepspeed.accelerator").get_accelerator()
+    accelerator.is_fp16_supported = lambda: True  # Torch emulates it on any CPU.
 
 
 class CudaIsTheCpu(TorchFunctionMode):
@@ -56,6 +58,8 @@ class CudaIsTheCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "cpu"
+        if function is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return function(*args).replace("torch.", "torch.cuda.")
         return args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
 
 
@@ -66,6 +70,7 @@ def megatron():
 
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *args: None
+    torch.cuda.get_rng_state = torch.get_rng_state
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, **kwargs: torch.set_rng_state(state)

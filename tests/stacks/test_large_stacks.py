@@ -112,6 +112,7 @@ def shares(steps, step, count=2):
 def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs):
     installed("torchtitan")
     from tokenizers import Tokenizer, models, pre_tokenizers
+    from torchtitan.config import ConfigManager
     from torchtitan.models import llama3
     from torchtitan.train import Trainer
 
@@ -121,11 +122,12 @@ def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs):
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(assets / "tokenizer.json"))
-    from datasets import Dataset
+    from datasets import Dataset, table
     from torchtitan.hf_datasets.text_datasets import DATASETS
 
     texts = [" ".join(f"w{(row * n + n * n) % 64}" for n in range(23)) for row in range(200)]
-    DATASETS["c4_test"].loader = lambda path: Dataset.from_dict({"text": texts})
+    rows = table.InMemoryTable.from_pydict({"text": texts})
+    DATASETS["c4_test"].loader = lambda path: Dataset(rows, fingerprint="texts")
 
     def main(steps):
         step, backward = Trainer.train_step, Trainer.forward_backward_step
@@ -140,6 +142,7 @@ def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs):
             --lr_scheduler.warmup_steps 2 --parallelism.tensor_parallel_degree 2
             --parallelism.data_parallel_shard_degree 2 --metrics.log_freq 1
         """.split()
+        ConfigManager.parse_args.__defaults__ = (sys.argv[1:],)  # It read them at its import.
         exec(recipe("torchtitan"), {"inprocess": inprocess, "__name__": "recipe"})
 
     compare(jobs, main, size=4)
@@ -191,7 +194,7 @@ def test_megatron_with_tensor_pipeline_and_data_parallelism(jobs, dtype):
         )
         sharding = distributed.DistributedDataParallelConfig(use_distributed_optimizer=True)
         model = distributed.DistributedDataParallel(config, sharding, stage.to(dtype))
-        settings = OptimizerConfig(lr=0.01, use_distributed_optimizer=True, **precision)
+        settings = OptimizerConfig(lr=0.01, min_lr=0.0, use_distributed_optimizer=True, **precision)
         optimizer = get_megatron_optimizer(settings, [model])
         scheduler = OptimizerParamScheduler(
             optimizer, 0.001, 0.01, 0.0, 16, 80, "cosine", 0.01, 0.01, 80, "constant"

@@ -187,7 +187,7 @@ def lightning(
             x = batch["x"]["x"] + batch["short"].mean() if loader == "two" else batch["x"]
             loss = loss_of(self.net(x * self.scale))
             self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=len(x))
-            self.mean.update(loss)
+            self.mean.update(loss.float())  # Given doubles, it rounds its first two otherwise.
             self.log("mean", self.mean, on_step=False, on_epoch=True)
             return loss
 
