@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from inprocess import _text
 from inprocess._interfaces.participant import Participant
+from inprocess._os import introspection
 from inprocess._torch import compiler, deepspeed, megatron
 from inprocess.exception import RestartError
 from inprocess.state import State
@@ -85,6 +86,16 @@ def unbind_zero(module: Any) -> None:
     _unbind_default_group(module._broadcast_object)
 
 
+def release_flat_parameters(module: Any) -> None:
+    """FSDP1's views and hooks close cycles through C++, which would keep the model."""
+    for parameter in introspection.instances(torch.nn.Parameter):
+        if isinstance(parameter, module.FlatParameter):
+            if hook := vars(parameter).pop("_post_backward_hook_state", None):
+                hook[-1].remove()
+            parameter._param_infos = parameter._shared_param_infos = ()
+            parameter._modules, parameter._tensors = set(), None
+
+
 def forget_accelerator(state: Any) -> None:
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()
@@ -116,6 +127,8 @@ AFTER_EACH_ATTEMPT = [
     Reset("deepspeed.runtime.base_optimizer", deepspeed.release_optimizers, vital=False),
     Reset("megatron.core.parallel_state", megatron.forget_megatron),
 ]
+# A function that completes may return its model.
+AFTER_AN_ABORT = [Reset("torch.distributed.fsdp._flat_param", release_flat_parameters, vital=False)]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
 ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", compiler.drop_placed_code)]
@@ -138,7 +151,7 @@ class Resets(Participant):
         self._excepthook = sys.excepthook
 
     def release(self, aborted: bool) -> None:
-        self._run(AFTER_EACH_ATTEMPT)
+        self._run(AFTER_EACH_ATTEMPT + (AFTER_AN_ABORT if aborted else []))
         if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
             sys.excepthook = self._excepthook  # Each init wraps it again.
 

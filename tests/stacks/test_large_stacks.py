@@ -102,8 +102,7 @@ def wrapped(train):
     return lambda steps: inprocess.Wrapper()(train)(steps)
 
 
-def shares(steps, step, count=2):
-    steps.begin(step)
+def shares(step, count=2):
     rows = DATA.roll(5 * step, 0).chunk(dist.get_world_size())[dist.get_rank()]
     return rows.float().chunk(count)
 
@@ -231,7 +230,9 @@ def test_deepspeed(jobs, stage, precision):
     def train(steps):
         model = torch.nn.Sequential(build().float(), torch.nn.Dropout(0.1))
         names = {"model": model, "optimizer": optimizer_for(model), "config": config}
-        names["microbatches"] = lambda step: [rows.to(dtype) for rows in shares(steps, step)]
+        names["microbatches"] = lambda step: (
+            steps.begin(step) or [x.to(dtype) for x in shares(step)]
+        )
         names["loss_of"] = lambda output: steps.loss(loss_of(output))
         exec(recipe("deepspeed"), names | {"inprocess": inprocess, "steps": STEPS})
 
@@ -259,9 +260,10 @@ def zero_redundancy(model):
     return torch.nn.parallel.DistributedDataParallel(model), optimizer
 
 
+@pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("shard", [fsdp1, fsdp1_with_original_parameters, zero_redundancy])
 @isolated
-def test_torchs_older_sharding(jobs, shard):
+def test_torchs_older_sharding(jobs, shard, late):
     importlib.import_module("torch._dynamo")
     importlib.import_module("torch.distributed.fsdp")
 
@@ -273,7 +275,10 @@ def test_torchs_older_sharding(jobs, shard):
         memory = inprocess.current().remember(model=model, optimizer=optimizer, scheduler=scheduler)
         for step in range(memory.step, STEPS):
             optimizer.zero_grad()
-            steps.loss(loss_of(model(*shares(steps, step, count=1)))).backward()
+            late or steps.begin(step)
+            loss = loss_of(model(*shares(step, count=1)))
+            late and steps.begin(step)
+            steps.loss(loss).backward()
             optimizer.step()
             scheduler.step()
             memory.commit()
