@@ -50,6 +50,8 @@ class Injector:
         self._closing = threading.Event()
         self._clock = threading.Thread(target=self._keep_time, name="inprocess-inject", daemon=True)
         self._iteration = self._pings = self._updates = 0
+        self._is_numbered = False
+        """Whether the function gives its steps. Its other pings are then no steps."""
         self._in_function, self._miscomputer = False, Miscomputer()
 
     def with_hooks(self, given: Mapping[str, tuple[Step, ...]]) -> dict[str, tuple[Step, ...]]:
@@ -87,6 +89,7 @@ class Injector:
     def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def injected(call: Any) -> Any:
             vars(call)["ping"] = functools.partial(self._ping, call.ping)
+            vars(call)["remember"] = functools.partial(self._remember, call.remember)
             self._in_function = True
             try:
                 return function(call)
@@ -101,7 +104,12 @@ class Injector:
     def _ping(self, ping: Callable[[int | None], None], step: int | None = None) -> None:
         ping(step)
         self._pings += 1
-        self._at_step(self._pings if step is None else step)
+        self._is_numbered |= step is not None
+        self._at_step((step or 0) if self._is_numbered else self._pings)
+
+    def _remember(self, remember: Callable[..., Any], /, **keywords: Any) -> Any:
+        self._is_numbered = True
+        return remember(**keywords)
 
     def _count_update(self, *arguments: object) -> None:
         self._updates += 1

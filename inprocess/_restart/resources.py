@@ -28,6 +28,7 @@ from inprocess._restart.user_resets import UserResets
 from inprocess._torch.compiler import CompiledCode
 from inprocess._torch.ddp import DdpWrappers
 from inprocess._torch.device import Device
+from inprocess._torch.lightning import extend_devices
 from inprocess._torch.loaders import Loaders
 from inprocess._torch.modes import Modes
 from inprocess._torch.patches import Patches
@@ -89,6 +90,7 @@ class Resources:
         self.optimizers = OptimizerSteps(patches, stack)
         self.steps = StepTracker(self.optimizers, patches, setup.is_script)
         stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
+        extend_devices(optional)
         self.compilations = CompilationWatch(optional, stack, min(0.5, thread.watchdog.soft / 8))
         stack.callback(self.groups.close)
         self.handover = Handover(lambda: self.steps.has_stepped)

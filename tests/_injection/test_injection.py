@@ -60,6 +60,21 @@ def test_steps_are_updates_in_a_function_that_never_pings(run):
     assert [event["step"] for event in job.events("step")] == [1, 2, 3, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("remembers", [False, True])
+def test_pings_between_numbered_steps_are_no_steps(run, remembers):
+    def train(me, call):
+        memory = call.remember(dice=torch.Generator()) if remembers else call.ping(0)
+        for step in range(1, 4 * (not call.iteration)):
+            me.log("step", step=step)
+            for _ in range(4):
+                call.ping()
+            memory.commit() if remembers else call.ping(step)
+
+    job = run(train, 1, inject="exception:rank=0,step=3")
+    assert [event["step"] for event in job.events("step")] == [1, 2, 3]
+    assert not job.raised
+
+
 def idles(me, call):
     me.up(call)
     while not call.iteration:
