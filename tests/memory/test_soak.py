@@ -4,6 +4,7 @@ import itertools
 import random
 import signal
 import time
+import traceback
 
 import attrs
 import pytest
@@ -18,8 +19,9 @@ FAULTS, KILLS = 50, 10
 
 class Endless(Training):
     def __call__(self, me, call):
-        def strike(*_):
+        def strike(number, frame):
             if me.kept and me.kept.pop():
+                me.log("struck", at=traceback.format_stack(frame, 4))  # In case it is swallowed.
                 throw()
 
         signal.signal(signal.SIGUSR1, strike)

@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 
+from inprocess.initialize import RetryController
 from tests.stacks import test_frameworks as frameworks
 from tests.stacks import test_torch as plain
 from tests.stacks.course import Course, assert_same, isolated
@@ -44,7 +45,8 @@ def test_interrupts_at_random_moments_change_no_result(jobs, stack):
         while call.iteration < FAULTS:
             time.sleep(1)
 
-    job = jobs.wrap(train, env={"OMP_NUM_THREADS": 1}, max_no_progress_cycles=0).wait(limit=600)
+    endless = {"max_no_progress_cycles": 0, "initialize": RetryController()}
+    job = jobs.wrap(train, env={"OMP_NUM_THREADS": 1}, **endless).wait(limit=600)
     assert job.completed([0, 1, 2], restarts=FAULTS)
     first, *others = [event["weights"] for event in job.events("result")]
     assert_same(others, first)

@@ -37,15 +37,16 @@ class Capturer:
         """Lists the weights anew, but only if they are other tensors than last time."""
         try:
             places = list(weights), tensors.addresses(weights.values()), parts
-        except RuntimeError:  # A sparse tensor, whose key is named below.
-            places = None
-        if places and places == self._places:
+        except RuntimeError:
+            _refuse_sparse(weights)
+            raise
+        if places == self._places:
             return
+        _refuse_sparse(weights)
         self._entries = {}
         known: dict[object, Entry] = {}
         for path, weight in weights.items():
             try:
-                codec.check_dense(tensors.block(weight))
                 form = None if tensors.is_distributed(weight) else (weight.shape, weight.dtype)
                 if form is None or form not in known:
                     known[form] = self._entry(weight, parts)
@@ -66,3 +67,11 @@ class Capturer:
         if share.box(shape).size != tensors.local(weight).shape:
             raise TypeError("is a DTensor whose shards are not of the sizes that torch gives them")
         return Entry(shape, dtype, share, dims)
+
+
+def _refuse_sparse(weights: dict[Path, Tensor]) -> None:
+    for path, weight in weights.items():
+        try:
+            codec.check_dense(tensors.block(weight))
+        except TypeError as error:
+            raise refusal(path, error) from None
