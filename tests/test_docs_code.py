@@ -68,9 +68,6 @@ def assumed_names(code):
         names |= {"Trainer": Trainer, "TrainingArguments": TrainingArguments}
         names["data"] = [{"x": torch.ones(2), "labels": 0.0}] * 512
     if "accelerator" in code:
-        from accelerate import Accelerator
-
-        names["accelerator"] = Accelerator(cpu=True, gradient_accumulation_steps=2)
         names["optimizer"] = torch.optim.SGD(names["model"].parameters())
         names["loader"] = torch.utils.data.DataLoader(names["dataset"], 128)
     if "lightning" in code:
@@ -86,6 +83,9 @@ def fails_once(me, call):
 
 def run_block(me, code):
     os.chdir(me.folder)
+    if "accelerator" in code:
+        made = "accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)"
+        code = f"import accelerate\n{made}\n{code}"
     names = assumed_names(code)
     if "@inprocess.Wrapper" in code:
         exec(code + ("" if code.endswith("train()\n") else "train()"), names)

@@ -265,7 +265,8 @@ def test_save_in_flight_ends_first_and_a_torn_one_cannot_be_loaded(jobs, on):
     import torch.distributed.checkpoint as dcp
 
     if not on:
-        saves.Saves.install = nothing
+        saves._plan = lambda wrapped, instance, args, kwargs: wrapped(*args, **kwargs)
+        saves.Saves._submit = staticmethod(saves._plan)
 
     def train(me, call):
         class Slow(dcp.FileSystemWriter):
