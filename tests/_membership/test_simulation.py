@@ -43,6 +43,10 @@ def test_promises_hold(family, share):
     assert first_failure(family, int(SEEDS[family] * share)) is None
 
 
+def test_a_coordinator_that_leads_for_a_moment_does_not_prolong_the_wait_for_a_silent_host():
+    scenarios.hosts_one_by_one(30312)
+
+
 def test_a_seed_replays(capsys):
     traces = []
     for _ in range(2):

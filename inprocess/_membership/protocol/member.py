@@ -44,13 +44,14 @@ class Local:
 class _Silence:
     """Becomes an `m.Silence` with each vote."""
 
-    leader: int
+    leader: m.Peer
     contact: float
     monitored: tuple[int, ...]
     votes: set[int] = attrs.Factory(set)
 
     def at(self, now: float) -> m.Silence:
-        return m.Silence(self.leader, now - self.contact, self.monitored, tuple(sorted(self.votes)))
+        votes = tuple(sorted(self.votes))
+        return m.Silence(self.leader.rank, now - self.contact, self.monitored, votes)
 
 
 class Member:
@@ -148,7 +149,7 @@ class Member:
         if link == self.link:
             self._contact = max(self._contact, contact)
         elif link in self.monitors.links:
-            self.monitors.contact = max(self.monitors.contact, contact)
+            self.monitors.renew(link, contact)
         elif link in self.monitored.links:
             self.monitored.renew(link, contact)
 
@@ -261,8 +262,8 @@ class Member:
         else:
             self._doubt(leader, how, now)
             monitored = self.monitors.abandon(leader.machine)
-            self._silence = silence = self._silence or _Silence(leader.rank, contact, monitored)
-            silence.contact = max(silence.contact, self.monitors.contact)
+            self._silence = silence = self._silence or _Silence(leader, contact, monitored)
+            silence.contact = max(silence.contact, self.monitors.contact(silence.leader.machine))
         self.link = self.leader = self._departure = None
         self.stop, self.extension = m.Stop(loss=True), m.Extension()
         deadline = self._end_of_lease(leader, contact, now)

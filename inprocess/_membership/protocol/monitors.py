@@ -18,8 +18,7 @@ class Monitors:
     def __init__(self, me: m.Peer, post: m.Post) -> None:
         self.links: dict[int, m.Peer] = {}
         self.dead: list[m.Peer] = []
-        self.contact = -math.inf
-        """When any of the links was last answered."""
+        self._contacts: dict[str, float] = {}
         self._me, self._post = me, post
         self._wanted: set[m.Peer] = set()
         self._greeted: set[m.Peer] = set()
@@ -44,6 +43,14 @@ class Monitors:
     def received(self, link: int, message: m.Down) -> None:
         if isinstance(message, m.Hello) and message.rank == self.links[link].rank:
             self._greeted.add(self.links[link])
+
+    def renew(self, link: int, contact: float) -> None:
+        machine = self.links[link].machine
+        self._contacts[machine] = max(contact, self.contact(machine))
+
+    def contact(self, machine: str) -> float:
+        """When any link to this machine was last answered."""
+        return self._contacts.get(machine, -math.inf)
 
     def lost(self, link: int, how: m.Break) -> None:
         if (peer := self.links.pop(link)) in self._greeted and how == "closed":
