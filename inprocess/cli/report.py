@@ -47,8 +47,10 @@ def _read(folder: Path) -> list[History]:
     if reader.damaged:
         count, first = _wording.counted(len(reader.damaged), "damaged line"), reader.damaged[0]
         click.echo(f"Passed over {count}, the first at {_text.one_line(first)}.", err=True)
-    if not found:
+    if not reader.files:
         raise click.ClickException(f"{folder} holds no journal. Run the job with journal_dir set.")
+    if not found:
+        raise click.ClickException(f"The journal in {folder} holds no whole record of a job.")
     return found
 
 

@@ -124,6 +124,8 @@ def test_wrong_path_gets_one_line(tmp_path):
     file = write_journal(tmp_path, 16, 1)
     assert "not a directory" in complaint(file)
     assert "Cannot write" in complaint(tmp_path, "--html", tmp_path / "missing/page.html")
+    file.write_bytes(file.read_bytes()[:20])
+    assert "holds no whole record" in complaint(tmp_path)
     file.write_text('{"version": 2, "kind": "new"}\n')
     assert "later release" in complaint(tmp_path)
 
