@@ -15,12 +15,14 @@ import _thread
 import contextlib
 import ctypes
 import logging
+import operator
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -119,6 +121,15 @@ class Interrupter:
     def defers_halt(self) -> bool:
         """Whether it falls to the watchdog to stop the process after SIGTSTP."""
         return signal.getsignal(signal.SIGTSTP) == self._defer_halt
+
+    def halt(self) -> None:
+        """Stops the process, so that the main thread runs the handler first when it goes on.
+
+        SIGCONT would come too late, since any thread may take it. No bytecode runs between the two
+        calls, and this thread stops before the second returns, so it keeps the GIL throughout.
+        """
+        stop = partial(signal.pthread_kill, threading.get_ident(), signal.SIGSTOP)
+        list(map(operator.call, [partial(_thread.interrupt_main, _SIGNAL), stop]))
 
     def call(self, fn: Callable[[], T]) -> T:
         """Only code under this frame is ever interrupted."""

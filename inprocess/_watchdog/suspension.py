@@ -4,9 +4,8 @@ SIGSTOP alone gives no notice, so the kernel timer takes it for a hang.
 """
 
 import math
-import os
-import signal
 import time
+from collections.abc import Callable
 
 from inprocess._os import clock
 
@@ -22,7 +21,8 @@ _LONGEST_TICK = 1.0
 class Suspension:
     """The time from SIGTSTP until shortly after SIGCONT."""
 
-    def __init__(self) -> None:
+    def __init__(self, halt: Callable[[], None]) -> None:
+        self._halt = halt
         self.halt_at = math.inf
         """When this process stops itself, as it would have without a handler."""
         self._left = self._looked = 0.0
@@ -51,4 +51,4 @@ class Suspension:
             clock.start()
         elif self._looked >= self.halt_at:
             self.halt_at = math.inf
-            os.kill(os.getpid(), signal.SIGSTOP)
+            self._halt()

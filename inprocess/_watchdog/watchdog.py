@@ -63,7 +63,7 @@ class Watchdog:
         self._handling = 0, 0.0
         """The id of the exception that the code is handling, and since when."""
         self._heard: set[int] = set()
-        self._suspension, self._hearing = Suspension(), threading.Lock()
+        self._suspension, self._hearing = Suspension(interrupter.halt), threading.Lock()
         self._suspended, self._resumed = False, 0.0
         self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []

@@ -106,12 +106,16 @@ def test_continued_rank_waits_until_the_coordinator_confirms_it(jobs):
 
 
 @pytest.mark.parametrize("victim", [2, pytest.param(0, marks=pytest.mark.soak)])
-def test_rank_that_is_suspended_alone_is_left_out_and_trains_no_further(jobs, victim):
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_rank_that_is_suspended_alone_is_left_out_and_trains_no_further(jobs, victim, own_handler):
     def train(me, call):
+        if own_handler:
+            signal.signal(signal.SIGCONT, lambda *_: None)
         me.up(call)
         if me.rank == victim:
-            until(lambda: call.ping() or me.events("suspended"))
-            me.log("trained")
+            while not (me.folder / "suspended").exists():
+                call.ping()
+            (me.folder / "trained").touch()
         dist.barrier()
         me.await_event("gone")
 
@@ -119,13 +123,13 @@ def test_rank_that_is_suspended_alone_is_left_out_and_trains_no_further(jobs, vi
     job = jobs.wrap(train, **TIMEOUTS | options)
     job.await_event("up", 3)
     suspend(job, [victim])
-    job.log("suspended")
+    (job.folder / "suspended").touch()
     job.await_event("up", 2, iteration=1)
     resume(job, [victim])
     job.wait([victim]).log("gone")
     assert job.wait().completed([rank for rank in range(3) if rank != victim])
     assert job.codes[victim] != 0
-    assert not job.events("trained")
+    assert not (job.folder / "trained").exists()
 
 
 def test_forked_child_stops_as_it_would_without_the_wrapper(run):
