@@ -15,7 +15,7 @@ class SilentGroup(dist.ProcessGroup):
     """Ends each collective at once. Sums and gathers act as if all ranks had given the same."""
 
     def __init__(self, name: Any, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
+        super().__init__(rank, size)  # type: ignore[call-arg, unused-ignore]
         fake, kind = _NATIVE.FakeProcessGroup._create_internal(rank, size), self.BackendType.CUSTOM
         self._set_default_backend(kind)
         for device in ("cpu", "cuda"):

@@ -47,7 +47,9 @@ class Script:
 
     def new_module(self) -> types.ModuleType:
         main = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            main.__annotations__ = {}
         return main
 
     def run(self, main: types.ModuleType) -> None:

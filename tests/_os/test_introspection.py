@@ -59,8 +59,10 @@ def test_walking_another_threads_frames_survives_finalizers_that_sleep(jobs):
     assert (job.codes, job.returned) == ({0: 0}, {0: [True, 50]})
 
 
-@pytest.mark.parametrize("safe", [True, False])
+@pytest.mark.parametrize("safe", [True, False] if sys.version_info < (3, 14) else [True])
 def test_listing_objects_breaks_no_tuple_that_another_thread_builds(jobs, safe):
+    """From Python 3.14 on, `tuple()` no longer resizes a tuple that the collector can list."""
+
     def look(thread):
         found = introspection.instances(Exception) if safe else gc.get_objects()
         time.sleep(0.0005)

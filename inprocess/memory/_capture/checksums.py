@@ -47,5 +47,5 @@ def _rows(block: Tensor) -> Tensor:
 
 
 def _fills_long_words(words: Tensor) -> bool:
-    start = words.storage_offset() * words.element_size()
+    start = int(words.storage_offset()) * words.element_size()
     return words.nbytes > 0 and words.nbytes % 8 == start % 8 == 0
