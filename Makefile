@@ -55,7 +55,7 @@ docs: .venv/installed
 .versions/%/installed: pyproject.toml
 	python$(word 1,$(subst -, ,$*)) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[lightning]' torch==$(word 2,$(subst -, ,$*)) \
-	  hypothesis mypy numpy pytest pytest-xdist torchdata
+	  hypothesis mypy numpy pytest pytest-xdist torchdata types-psutil
 	touch $@
 
 # NVIDIA's wheel asks for a newer glibc than the parts used here need.

@@ -98,7 +98,7 @@ class Interrupter:
         self._catch_up, self._behind, self._wakeup_fd = catch_up, behind, -1
         self.thread, self._pid = threading.get_ident(), os.getpid()
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
-        self.inside = self._handling = False
+        self.inside = False
         """`inside` holds while user code runs."""
         self._sending = threading.Lock()
         self._errand: Callable[[], None] | None = None
@@ -221,25 +221,22 @@ class Interrupter:
         # Our own waits for other ranks run bytecode, but are no more progress than torch's.
         if not any(entry.f_code.co_filename in _POLLING for entry in stack):
             self.answered_at = time.monotonic()
-        if self._handling or os.getpid() != self._pid or not self.inside:
+        if os.getpid() != self._pid or not self.inside:
             return
         if _is_own(stack):
-            # It may hold a lock here. After a pause, trip the signal again until it is out.
+            # It may hold a lock here, or be in this handler already. After a pause, trip the
+            # signal again until it is out.
             for _ in map(_thread.interrupt_main, [_SIGNAL] * self._behind()):
                 return
             return
         errand, self._errand = self._errand, None
         if errand and _is_safe(stack):
             errand()
-        self._handling = True
-        try:
-            self._catch_up()
-            if not (demand := self.demand) or not self._may_raise(stack, self.exception()):
-                return
-            # A collective that NCCL aborts returns garbage, which no code may see meanwhile.
-            demand.aborted.wait(_LONGEST_ABORT)
-        finally:
-            self._handling = False
+        self._catch_up()
+        if not (demand := self.demand) or not self._may_raise(stack, self.exception()):
+            return
+        # A collective that NCCL aborts returns garbage, which no code may see meanwhile.
+        demand.aborted.wait(_LONGEST_ABORT)
         error = RankShouldRestart()
         if demand.seen > _MOST_SWALLOWED:
             # A loop that swallows everything: trip the signal again, with no call after it that

@@ -8,6 +8,9 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from inprocess._os import clock
+from inprocess._watchdog.abort_thread import AbortThread
+from inprocess._watchdog.interrupt import _SIGNAL
 from tests.harness import throw, until
 
 TIMEOUTS = {"soft_timeout": 1.5, "hard_timeout": 2, "barrier_timeout": 2}
@@ -87,11 +90,23 @@ def test_handler_of_the_users_decides_whether_to_stop(jobs):
     assert job.wait().completed([0], restarts=0)
 
 
-def test_continued_rank_waits_until_the_coordinator_confirms_it(jobs):
+@pytest.mark.parametrize("in_handler", [False, True])
+def test_continued_rank_waits_until_the_coordinator_confirms_it(jobs, monkeypatch, in_handler):
+    def catch_up_and_be_stopped(self, catch_up=AbortThread._catch_up):
+        catch_up(self)
+        if clock.stands():
+            until(clock.resumptions)
+
+    if in_handler:
+        monkeypatch.setattr(AbortThread, "_catch_up", catch_up_and_be_stopped)
+
     def train(me, call):
         me.up(call)
         if me.rank == 1:
-            until(lambda: call.ping() or me.events("suspended"))
+            while not me.events("suspended"):
+                call.ping()
+                if in_handler:
+                    signal.raise_signal(_SIGNAL)
             me.log("trained")
 
     job = jobs.wrap(train, size=2)
