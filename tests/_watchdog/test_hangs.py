@@ -8,11 +8,12 @@ import sys
 import time
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch.distributed as dist
 
 from inprocess.rank_assignment import MaxActiveWorldSize
-from tests.harness import SHORT, die, freeze, hold_gil, throw, usual
+from tests.harness import SHORT, die, freeze, hold_gil, throw, until, usual
 
 
 def sleep():
@@ -247,11 +248,14 @@ def test_frozen_rank_that_was_left_out_runs_nothing_when_it_thaws(jobs, victim):
             with call.atomic():
                 freeze()
                 me.log("ran on")
+        me.await_event("frozen")
         me.strike(call, throw, bystanders=0)
         dist.barrier()
         me.await_event("thawed")
 
     job = jobs.wrap(train, barrier_timeout=2, heartbeat_timeout=0.5, **NO_WATCHDOG)
+    until(lambda: psutil.Process(job.pids[victim]).status() == psutil.STATUS_STOPPED)
+    job.log("frozen")
     job.await_event("up", 2, iteration=1)
     job.signal(victim, signal.SIGCONT)
     job.wait([victim]).log("thawed")
