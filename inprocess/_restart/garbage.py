@@ -4,6 +4,7 @@ With torch imported, a full collection takes longer than the rest of a restart. 
 there before, and then what the function has imported, makes it take milliseconds.
 """
 
+import array
 import contextlib
 import gc
 import sys
@@ -33,8 +34,8 @@ class Collector(Participant):
         self._modules = len(sys.modules)
         # Thawing would undo the user's own freeze.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
-        self._imported: set[int] = set()
-        """The ids of what `freeze_imports` has frozen."""
+        self._imported = array.array("Q")
+        """The ids of what `freeze_imports` has frozen. A set of them takes eight times the room."""
         self._picks = True
 
     @contextlib.contextmanager
@@ -56,8 +57,8 @@ class Collector(Participant):
     def reset(self, before: State | None, after: State) -> None:
         if self._imported and _has_survivors():
             # What holds them may be a cycle that a module had when it was frozen, and has dropped.
-            introspection.thaw(self._imported)
-            self._imported, self._picks, self._modules = set(), False, 0
+            introspection.thaw(set(self._imported))
+            self._imported, self._picks, self._modules = array.array("Q"), False, 0
             self.collect()
 
     def collect(self) -> None:
@@ -72,7 +73,7 @@ class Collector(Participant):
         """Freezes what new modules hold, while the function's own objects may be alive."""
         if self._picks and self._has_imported:
             self._modules, found = len(sys.modules), _held_by_modules()
-            self._imported |= found
+            self._imported.extend(found)
             introspection.freeze(found)
 
     @property
