@@ -33,7 +33,7 @@ def nvidia(me, train, setting):
     lib = load("nvidia_resiliency_ext.inprocess")
     port, rank = int(os.environ["MASTER_PORT"]), int(os.environ["RANK"])
     del os.environ["LOCAL_RANK"]  # It would ask for a GPU.
-    options = {"store_kwargs": {"port": port + 10000}}
+    options = {"store_kwargs": {"port": port - 10000}}  # Not an ephemeral one.
     options["monitor_process_pidfile"] = str(me.folder / "monitor.{rank}")
 
     class Release(lib.finalize.Finalize):
