@@ -14,7 +14,7 @@ from inprocess._reporting.records import Reader
 from inprocess._verification import records
 from inprocess._verification.records import Event, Plan
 from inprocess.cli._child import Child, end_descendants
-from inprocess.cli.run import whole_job
+from inprocess.cli.run import reserved_port, whole_job
 
 E = TypeVar("E", bound=Event)
 
@@ -38,7 +38,8 @@ class Run:
         """`show` is given the step reached. `timeout` limits the time with no news."""
         self.plan.journal.mkdir(parents=True)
         try:
-            self._watch(self._start(list(command)), timeout, show)
+            with reserved_port() as port:
+                self._watch(self._start(list(command), port), timeout, show)
         finally:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             end_descendants()
@@ -74,9 +75,9 @@ class Run:
             file.seek(max(self._output.stat().st_size - _TAIL, 0))
             return file.read().decode(errors="replace")
 
-    def _start(self, command: list[str]) -> list[Child]:
+    def _start(self, command: list[str], port: int) -> list[Child]:
         nproc, plan = self.plan.nproc, msgspec.json.encode(self.plan).decode()
-        environs = whole_job(nproc + 1)
+        environs = whole_job(nproc + 1, port)
         environs[-1]["LOCAL_RANK"] = "0"  # The spare takes the GPU of the rank that is killed.
         ours = {variables.VERIFY: plan, "LOCAL_WORLD_SIZE": str(nproc)}
         status, mask = Path(self.plan.folder), signal.pthread_sigmask(signal.SIG_BLOCK, ())

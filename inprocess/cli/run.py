@@ -1,9 +1,11 @@
 """`inprocess run`: starts ranks, and lets the rest live when one dies."""
 
+import contextlib
 import os
 import socket
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -51,8 +53,9 @@ def run(
         raise click.ClickException(f"The script {script!r} does not exist.")
     if inject:
         os.environ["INPROCESS_INJECT"] = ";".join(inject)
+    port = click.get_current_context().with_resource(reserved_port())
     try:
-        environs = whole_job(nproc) if nproc else [_one_rank()]
+        environs = whole_job(nproc, port) if nproc else [_one_rank()]
         if plan := from_environment(os.environ)[0].get("inject"):
             from inprocess._text.fault_plan import parse
 
@@ -76,10 +79,18 @@ def run(
     sys.exit(code)
 
 
-def whole_job(nproc: int) -> list[dict[str, str]]:
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that the kernel hands to no other socket, but on which rank 0 can listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def whole_job(nproc: int, port: int) -> list[dict[str, str]]:
     """The environment of each rank of a job on this host."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     defaults |= {"GLOO_SOCKET_IFNAME": "lo"} | ({"OMP_NUM_THREADS": "1"} if nproc > 1 else {})
     given = {name: value for name, value in _inherited().items() if value or name not in defaults}
     shared = defaults | given | {"WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc)}

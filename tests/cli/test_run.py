@@ -61,6 +61,19 @@ def test_passes_ranks_and_arguments(launch):
     assert exit_code == 0
 
 
+def test_keeps_the_master_port_from_other_sockets_until_rank_0_listens(launch):
+    code = """
+import os, socket
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+try:
+    socket.socket().bind(address)
+except OSError:
+    socket.create_server(address).close()
+    print("kept")
+"""
+    assert finish(launch(code, command=(*RUN, "--nproc", "1"))) == ("kept\n", 0)
+
+
 @pytest.mark.parametrize(
     ("body", "tail", "code"),
     [
