@@ -1,9 +1,13 @@
-"""Inspects and shuts down sockets that C++ code owns."""
+"""Inspects, watches and shuts down sockets by their descriptors, as C++ code may own them."""
 
 import contextlib
+import fcntl
 import os
 import socket
+import struct
 from collections.abc import Callable, Iterable
+
+_F_SETOWN_EX, _F_OWNER_TID = 15, 0
 
 
 class _Borrowed(socket.SocketType):
@@ -36,6 +40,13 @@ def listening_port(fd: int) -> int | None:
         if internet and borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             return int(borrowed.getsockname()[1])
     return None
+
+
+def signal_on_event(fd: int, signum: int, thread: int) -> None:
+    """Has the kernel signal one thread, by its native id, when the socket gets data or breaks."""
+    fcntl.fcntl(fd, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, thread))
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signum)
+    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def shut_down(fd: int, still_meant: Callable[[int], bool]) -> None:

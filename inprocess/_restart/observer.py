@@ -48,6 +48,9 @@ class Observer:
     def notice(self, text: str) -> None:
         self._publisher.log(logging.WARNING, text)
 
+    def welcomed(self, lifeline: int) -> None:
+        self._watchdog.probe_on_break(lifeline)
+
     def resumed(self) -> None:
         self._watchdog.probe()
 

@@ -28,7 +28,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from inprocess._os import clock, introspection
+from inprocess._os import clock, introspection, sockets
 from inprocess._watchdog import fragile
 
 T = TypeVar("T")
@@ -97,6 +97,7 @@ class Interrupter:
         """When the main thread last ran the handler. A flag could be cleared before it is read."""
         self._catch_up, self._behind, self._wakeup_fd = catch_up, behind, -1
         self.thread, self._pid = threading.get_ident(), os.getpid()
+        self._native_id = threading.get_native_id()
         self._cpu_clock, self._cpu_time = time.pthread_getcpuclockid(self.thread), 0
         self.inside = False
         """`inside` holds while user code runs."""
@@ -111,6 +112,9 @@ class Interrupter:
                 _install(_SIGNAL, self._handle, undo)
                 if signal.getsignal(signal.SIGCONT) is signal.SIG_DFL:
                     _install(signal.SIGCONT, self._handle, undo)
+                if signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+                    _install(signal.SIGURG, self._handle, undo)
+                    signal.siginterrupt(signal.SIGURG, False)
                 if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
                     _install(signal.SIGTSTP, self._defer_halt, undo)
                 self._wakeup_fd = wakeup_fd
@@ -138,6 +142,8 @@ class Interrupter:
         try:
             try:
                 self.inside = True
+                if self._behind():
+                    self.probe()
                 return fn()
             finally:
                 self._leave()
@@ -148,6 +154,15 @@ class Interrupter:
         """Has the main thread run the handler at its next bytecode."""
         if self.on_main:
             _thread.interrupt_main(_SIGNAL)
+
+    def probe_on_break(self, fd: int) -> None:
+        """Has the kernel probe when this idle socket breaks, even while the process is stopped.
+
+        The main thread then runs the handler before any bytecode, whichever thread takes SIGCONT.
+        SIGURG serves because it is ignored once the handler is gone.
+        """
+        if signal.getsignal(signal.SIGURG) == self._handle:
+            sockets.signal_on_event(fd, signal.SIGURG, self._native_id)
 
     def run_when_safe(self, errand: Callable[[], None]) -> None:
         """On the main thread, if it stands where an exception could be raised. Else not at all."""

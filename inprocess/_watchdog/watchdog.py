@@ -141,6 +141,9 @@ class Watchdog:
         """Has the function's thread run the signal handler, which holds it back after a pause."""
         self._interrupter.probe()
 
+    def probe_on_break(self, fd: int) -> None:
+        self._interrupter.probe_on_break(fd)
+
     def fence(self, at: float) -> None:
         """Has the kernel kill this process then, when its lease has run out."""
         with self._lock:

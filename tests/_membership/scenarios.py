@@ -211,6 +211,36 @@ def coordinators_host(seed, trace=False):
     world.finish()
 
 
+def splits_in_a_row(seed, trace=False):
+    """While the majority waits out a lease, some of it goes over to the minority, unnoticed."""
+    dice = random.Random(f"layout {seed}")
+    few, some, most = dice.choice([(1, 1, 2), (1, 2, 3), (2, 1, 2), (2, 2, 3), (3, 1, 3)])
+    world = World(seed, range(few + some + most), trace=trace)
+    hosts = dice.sample(world.hosts, len(world.hosts))
+    if dice.random() < 0.7:
+        hosts.sort(key=bool)  # The coordinator's is cut off.
+    minority, movers, rest = hosts[:few], hosts[few:-most], hosts[-most:]
+    slow = dice.sample(minority, dice.randint(0, 1))
+    world.work = lambda: 60
+    world.unwinding = lambda process: 100 if process.host in slow else 0
+    world.settle()
+    world.run_for(1)
+    wait = dice.uniform(TIMING.notice, TIMING.lease)
+    world.split(minority, others=rest)
+    world.split(minority, others=movers, seconds=wait - dice.random())
+    world.run_for(wait)
+    away = dice.choice([None, dice.uniform(1, TIMING.silence)])
+    world.split(movers, dice.choice(["outbound reject"] * 5 + [*SPLITS]), rest, away)
+    if away:  # They may be back before they are missed.
+        world.run_for(away - dice.random())
+        world.split(movers, dice.choice(["outbound reject"] * 5 + [*SPLITS]), minority)
+    if dice.random() < 0.3:
+        world.run_for(dice.uniform(0, TIMING.heartbeat))
+        world.strike(world.processes[dice.choice(movers)], "kill")
+    world.last_fault = world.clock.now
+    world.finish()
+
+
 def short_outages(seed, trace=False):
     """Silence for less than `heartbeat_timeout` evicts nobody, and restarts nothing."""
     world = _world(seed, trace)

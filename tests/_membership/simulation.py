@@ -28,7 +28,7 @@ class Process:
     def __init__(self, world, rank, host):
         self.world, self.rank, self.host = world, rank, host
         self.peer = m.Peer(rank, f"host{host}", f"machine{host}", f"10.0.0.{host}", 1, 100 + rank)
-        self.ends, self.backlog = {}, []
+        self.ends, self.backlog, self.mail_at = {}, [], {}
         self.node = self.training = self.outcome = self.paused_at = None
         self.state = "arrived"
         self.sends_left = math.inf
@@ -66,6 +66,8 @@ class Process:
     def deliver(self, end, what):
         if what is None:
             self.ends[end.number] = end
+        elif not isinstance(what, str):
+            self.mail_at[end.number] = self.world.clock.now
         self.do(self._receive, end, what)
 
     def do(self, action, *args):
@@ -101,7 +103,7 @@ class Process:
             self.node.say(m.Fault(), self.world.clock.now)
 
     def _resume(self):
-        """The session reads its links before it looks at a deadline or lets user code run."""
+        """The session reads its links, then looks at its deadlines, then lets user code run."""
         backlog, self.backlog = self.backlog, []
         self.node.awake, self.paused_at = self.paused_at, None
         if self.outcome:
@@ -109,6 +111,8 @@ class Process:
         for action, args in backlog:
             if action == self._receive:
                 action(*args)
+        if self.node.due() <= self.world.clock.now < self.node.member.fence_at:
+            self._tick(self.timer)
         self._react()
         if self.training:
             self.world.check_training(self)
@@ -128,7 +132,7 @@ class Process:
             del self.ends[end.number]
             self.node.lost(end.number, what, now)
         else:
-            self.node.received(end.number, what, now)
+            self.node.received(end.number, what, now, now - self.mail_at[end.number])
 
     def _react(self):
         member, clock = self.node.member, self.world.clock
@@ -183,6 +187,7 @@ class Process:
             self.answered = plan
             self.node.say(m.Ready(plan.serial, next(world.ports)), world.clock.now)
         if member.start:
+            assert member.stop or not world.finished, "a finished job ran again"
             world.check_roster(self, plan, member.start)
             self.state = "returned"
             if plan.rank < plan.active_world_size and not member.stop:
@@ -244,7 +249,6 @@ class World:
             print(f"{self.clock.now:9.4f}", getattr(process, "rank", "-"), *map(_short, words))
 
     def check_roster(self, process, plan, start):
-        assert not self.finished, "a finished job ran again"
         roster = start, plan.world_size, plan.active_world_size
         if plan.attempt not in self.rosters:
             self.started_at = self.clock.now

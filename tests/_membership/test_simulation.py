@@ -6,10 +6,11 @@ import pytest
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.coordinator import Coordinator
+from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Entry, Health
 from inprocess._membership.protocol.lost_host import LostHost
 from inprocess._membership.protocol.monitors import Monitored
-from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum
+from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum, RollCall
 from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
 from tests._membership import scenarios
@@ -24,6 +25,7 @@ SEEDS = {
     "minority_fails": 700,
     "hosts_one_by_one": 150,
     "coordinators_host": 300,
+    "splits_in_a_row": 300,
     "short_outages": 150,
 }
 
@@ -45,6 +47,19 @@ def test_promises_hold(family, share):
 
 def test_a_coordinator_that_leads_for_a_moment_does_not_prolong_the_wait_for_a_silent_host():
     scenarios.hosts_one_by_one(30312)
+
+
+def test_a_monitor_that_a_withdrawing_candidate_resets_is_dialled_again():
+    scenarios.hosts_one_by_one(50222)
+
+
+def test_a_rival_that_only_a_dead_rank_knew_of_is_waited_out():
+    scenarios.splits_in_a_row(40436)
+
+
+@pytest.mark.parametrize("seed", [712204, 911181])
+def test_rank_that_was_frozen_with_its_coordinator_enters_no_attempt_after_the_jobs_end(seed):
+    scenarios.chaos(seed)
 
 
 def test_a_seed_replays(capsys):
@@ -86,6 +101,30 @@ def test_finds_a_majority_that_skips_the_wait_for_ranks_of_another_host(monkeypa
     assert split() == [2, 3, 4]
     monkeypatch.setattr(LostHost, "count", hasty)
     with pytest.raises(AssertionError, match="two rosters train"):
+        split()
+
+
+@pytest.mark.parametrize("seconds_away", [None, 2])
+def test_finds_a_majority_that_overlooks_the_absence_of_a_voter(monkeypatch, seconds_away):
+    def split():
+        """Rank 1 leads. Ranks 4 and 5 leave it unnoticed, and give rank 0 a new lease."""
+        world = running(range(6))
+        world.unwinding = lambda process: 100 if process.rank == 0 else 0
+        world.split([0], others=[1, 2, 3])
+        world.split([0], others=[4, 5], seconds=9)
+        world.run_for(11)
+        world.split([4, 5], "outbound reject", [1, 2, 3], seconds_away)
+        if seconds_away:
+            world.run_for(seconds_away - 0.5)
+            world.split([4, 5], "outbound reject", [0])
+        return world.finish()
+
+    assert split() == ([1, 2, 3, 4, 5] if seconds_away else [4, 5])
+    if seconds_away:
+        monkeypatch.setattr(Election, "_weigh_doubts", lambda *args: None)
+    else:
+        monkeypatch.setattr(RollCall, "completed_by", lambda *args: True)
+    with pytest.raises(AssertionError, match="two rosters"):
         split()
 
 

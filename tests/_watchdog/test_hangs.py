@@ -1,6 +1,7 @@
 """Ranks that stop making progress, and ranks that only look as if they had."""
 
 import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -242,12 +243,15 @@ def test_rank_that_never_arrives_is_left_out_at_barrier_timeout(run, victim):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_frozen_rank_that_was_left_out_runs_nothing_when_it_thaws(jobs, victim):
+    ran_on = mmap.mmap(-1, 1)
+
     def train(me, call):
         me.up(call)
         if call.iteration == 0 and me.rank == victim:
+            signal.signal(signal.SIGCONT, signal.SIG_IGN)  # As if another thread took it.
             with call.atomic():
                 freeze()
-                me.log("ran on")
+                ran_on[0] = 1
         me.await_event("frozen")
         me.strike(call, throw, bystanders=0)
         dist.barrier()
@@ -261,4 +265,26 @@ def test_frozen_rank_that_was_left_out_runs_nothing_when_it_thaws(jobs, victim):
     job.wait([victim]).log("thawed")
     assert job.wait().completed([rank for rank in range(3) if rank != victim])
     assert job.codes[victim] != 0
+    assert not ran_on[0]
+
+
+def test_rank_that_thaws_beside_a_frozen_coordinator_does_not_trust_its_old_beats(jobs):
+    def train(me, call):
+        me.up(call)
+        try:
+            if me.rank == 1:
+                freeze()
+                time.sleep(1)
+                me.log("ran on")
+            spin()
+        finally:
+            me.log("unwound")
+
+    job = jobs.wrap(train, size=2, barrier_timeout=4, **NO_WATCHDOG)
+    until(lambda: psutil.Process(job.pids[1]).status() == psutil.STATUS_STOPPED)
+    time.sleep(1.5)  # The coordinator beats once a second.
+    job.signal(0, signal.SIGSTOP)
+    time.sleep(4.5)
+    job.signal(1, signal.SIGCONT)
+    job.await_event("unwound")
     assert not job.events("ran on")

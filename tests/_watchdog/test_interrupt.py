@@ -16,10 +16,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from inprocess._watchdog.interrupt import Interrupter
 from inprocess.monitor_thread import RankShouldRestart
 from tests.harness import SHORT, die, throw
 
 NEVER_KILL = {"soft_timeout": None, "hard_timeout": None}
+
+
+def test_code_that_is_entered_after_a_pause_waits_for_the_news():
+    order = []
+    interrupter = Interrupter(lambda: order.append("caught up"), lambda: not order)
+    with interrupter.installed(-1):
+        interrupter.call(lambda: order.append("entered"))
+    assert order == ["caught up", "entered"]
 
 
 def while_rank_0(does):

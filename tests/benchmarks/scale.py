@@ -99,6 +99,9 @@ class Quiet:
     def changed(self, member):
         pass
 
+    def welcomed(self, lifeline):
+        pass
+
     resumed = lambda self: None  # noqa: E731
 
 

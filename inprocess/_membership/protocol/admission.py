@@ -7,6 +7,7 @@ from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Event, Health
 from inprocess._membership.protocol.ladder import MISCOMPUTES
 from inprocess._membership.protocol.ledger import Ledger
+from inprocess._membership.protocol.quorum import RollCall
 
 
 @attrs.define
@@ -25,9 +26,7 @@ class Admission:
     def __init__(self, election: Election, ledger: Ledger) -> None:
         self.applicants: dict[int, Applicant] = {}
         self._election, self._ledger, self._post = election, ledger, election.post
-        self._serial = 0
-        self._unheard: set[int] | None = None
-        """During a roll call, who has yet to answer."""
+        self._roll: RollCall | None = None
 
     def apply(self, link: int, join: m.Join) -> None:
         if self._election.vet(link, join):
@@ -67,24 +66,20 @@ class Admission:
     @property
     def roll_is_due(self) -> bool:
         quorum = self._election.quorum
-        return bool(quorum.fresh) and quorum.complete and self._unheard is None
+        return bool(quorum.fresh) and quorum.complete and self._roll is None
 
     def call_roll(self) -> None:
-        """Links keep their order, so an answer shows that the last update was read."""
-        self._serial, self._unheard = self._serial + 1, set(self._election.quorum.voters)
-        self._election.quorum.broadcast(m.Roll(self._serial))
+        """The answers show that the last update was read."""
+        self._roll = self._election.quorum.call_roll()
 
     def cancel_roll(self) -> None:
-        self._unheard = None
+        self._roll = None
 
     def answered(self, rank: int, roll: m.Roll) -> bool:
         """Returns whether the new voters now count like the others."""
-        if self._unheard is None or roll.serial != self._serial:
+        if not self._roll or not self._roll.completed_by(rank, roll):
             return False
-        self._unheard.discard(rank)
-        if self._unheard:
-            return False
-        self._unheard = None
+        self._roll = None
         self._election.quorum.fresh.clear()
         return True
 

@@ -177,9 +177,10 @@ class Coordinator:
             case m.Checked():
                 self._ledger.checked(rank, message)
             case m.Roll():
+                self.election.answered(rank, message)
                 self._stale |= self._admission.answered(rank, message)
             case m.Gone(ranks):
-                self.election.mark_all_dead(ranks)
+                self.election.hear_of_deaths(ranks, now)
             case m.Leave():
                 self._analysis.reports[rank] = message.report
                 self.election.leaving(rank, message)
@@ -413,6 +414,7 @@ class Coordinator:
         stopped_at = min(self._stopped_at, self._analysis.stopped_at)
         self._analysis = FaultAnalysis()
         self._progress.accept()
+        self.election.started()
         self._stale |= self._ledger.started()
         self._speaker = self._table.order[0]
         self._ran, self._arrived = set(self._table.active), set()

@@ -7,7 +7,7 @@ from inprocess import _text
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.lost_host import LostHost
 from inprocess._membership.protocol.member import Local
-from inprocess._membership.protocol.quorum import Quorum
+from inprocess._membership.protocol.quorum import Quorum, RollCall
 from inprocess._membership.protocol.rank_table import RankTable
 from inprocess._membership.protocol.timing import SKEW, Timing
 
@@ -50,8 +50,12 @@ class Election:
         self._departures: dict[int, m.Loss] = {}
         self._untold: set[int] = set()
         self._doubts: dict[int, float] = {}
-        """Until when each missing rank may believe that it leads."""
+        """Until when each rank may believe that it leads, unless its link to here has held."""
+        self._lost_doubts = -math.inf
+        """The latest doubt that a rank may have held which died before it could tell."""
         self.lost_host = LostHost(voters, timing)
+        self._roll: RollCall | None = None
+        """Called when the missing are past their lease, and void once anybody comes or goes."""
         self._linger_until = math.inf
 
     @property
@@ -114,11 +118,11 @@ class Election:
         if rank not in self.quorum.voters or rank in self.dismissed:
             self.post.send(link, m.Out("evicted", "was left out of the job while it was away"))
             return False
-        self.table.peers[rank] = join.peer
+        self.table.peers[rank], self._roll = join.peer, None
         self.quorum.admit(rank, link)
         self._weigh_doubts(rank, join.doubts, now)
         self.lost_host.count(join, now)
-        self.mark_all_dead(join.gone)
+        self.hear_of_deaths(join.gone, now)
         if self.leading:
             self.post.send(link, m.Welcome())
         return rank in self.quorum.links
@@ -129,6 +133,7 @@ class Election:
         if (rank := self.quorum.ranks.get(link)) is None:
             return None
         self.quorum.disconnect(rank)
+        self._roll = None
         if self.verdict:
             return None
         if how == "closed":
@@ -138,6 +143,15 @@ class Election:
             unaware = SKEW if how == "silent" else self.timing.notice
             self.quorum.allow_until(now + unaware + self.timing.fence)
         return rank
+
+    def answered(self, rank: int, roll: m.Roll) -> None:
+        """Counts the missing out, once it is sure that no rival had a quorum to give them a lease.
+
+        A link can break unnoticed, and its rank may then have voted elsewhere.
+        """
+        if self._roll and self._roll.completed_by(rank, roll):
+            for missing in self.quorum.missing:
+                self._mark_dead(missing, m.Loss("fell silent"))
 
     def leaving(self, rank: int, leave: m.Leave) -> None:
         self._departures.setdefault(rank, leave.loss)
@@ -152,8 +166,12 @@ class Election:
             self.leaving(rank, m.Leave(m.Loss(out.text, primary=out.kind == "evicted")))
             self.quorum.send(rank, out)
 
-    def mark_all_dead(self, losses: Mapping[int, m.Loss]) -> None:
+    def hear_of_deaths(self, losses: Mapping[int, m.Loss], now: float) -> None:
         for rank, loss in losses.items():
+            if rank in self.quorum.voters:
+                self._lost_doubts = now + self.timing.notice
+            if rank in self.quorum.links:  # It may have left unnoticed, and voted for a rival.
+                self.lost_host.withdrew(rank)
             self._mark_dead(rank, loss)
 
     def count(self, now: float) -> None:
@@ -179,7 +197,7 @@ class Election:
     def due(self) -> float:
         if not self.acting:
             return self._linger_until if self.lingering else math.inf
-        fenced_at = math.inf if self.quorum.complete else self._fenced_at()
+        fenced_at = math.inf if self.quorum.complete or self._roll else self._fenced_at()
         return min([fenced_at, *self.dismissed.values()])
 
     def tick(self, now: float) -> None:
@@ -193,11 +211,13 @@ class Election:
             self.dismissed[rank] = math.inf
             if rank in self.quorum.links and rank != self.me.rank:
                 self._mark_dead(rank, m.Loss("was left out"))
-        if not self.quorum.complete and now >= self._fenced_at():
+        if not self.quorum.complete and not self._roll and now >= self._fenced_at():
             self._give_up_on_missing(now)
 
     def _lead(self, now: float) -> None:
         self.leading = True
+        if self.table.lost:
+            self._lost_doubts = now + self.timing.notice
         if self.rendezvous:
             self.quorum.allow_until(now + self.timing.barrier)
         else:
@@ -207,19 +227,26 @@ class Election:
             self.post.send(link, m.Offer(True, self._resigned_before))
 
     def _weigh_doubts(self, rank: int, doubts: Mapping[int, float], now: float) -> None:
-        if rank in self._doubts:  # It has voted here, so it leads no more.
-            self._doubts[rank] = min(self._doubts[rank], now)
-        if self.leading or self.rendezvous:
+        """Also in a term: a voter can go and come back before its absence is noticed."""
+        if self.rendezvous:
             return
+        if self._doubts.pop(rank, None) or rank in self.lost_host.voted:  # It leads no more.
+            self.quorum.allow_until(now + self.timing.notice + self.timing.fence)
         for rival, seconds in doubts.items():
-            if rival not in self.quorum.links:
-                self._doubts[rival] = max(self._doubts.get(rival, now), now + seconds)
+            self._doubts[rival] = max(self._doubts.get(rival, now), now + seconds)
 
     def _fenced_at(self) -> float:
         """The missing may hold a lease from a rival that has yet to lose its own quorum."""
-        rival = max(self._doubts.values(), default=-math.inf)
+        doubts = (until for rank, until in self._doubts.items() if rank not in self.quorum.links)
+        rival = max(doubts, default=-math.inf)
+        if 2 * len(self.quorum.links) <= len(self.table.order):  # The rest may have been a quorum.
+            rival = max(rival, self._lost_doubts)
         in_any_case = max(self.quorum.fenced_at, rival + self.timing.notice + self.timing.fence)
         return in_any_case if self.rendezvous else min(in_any_case, self.lost_host.fenced_at)
+
+    def started(self) -> None:
+        """Every voter has acknowledged a roster, so none follows a rival."""
+        self._doubts, self._lost_doubts = {}, -math.inf
 
     def close_rendezvous(self) -> None:
         """The rendezvous is over, so its long patience no longer applies."""
@@ -228,23 +255,22 @@ class Election:
             self.quorum.fenced_at = -math.inf
 
     def _give_up_on_missing(self, now: float) -> None:
-        missing = self.quorum.missing
         if self.rendezvous:
             # One that is alive would later find the others gone, and run the function alone.
-            peers = self.table.peers
+            peers, missing = self.table.peers, self.quorum.missing
             seen = {peers[rank].machine for rank in self.quorum.links}
             if late := [rank for rank in missing if self.opening or peers[rank].machine in seen]:
                 limit = f"barrier_timeout ({self.timing.barrier:g} s)"
                 self.end("timeout", f"{m.named(late)} did not show up within {limit}", now)
                 return
-        for rank in missing:
-            self._mark_dead(rank, m.Loss("fell silent"))
+        self._roll = self.quorum.call_roll()
 
     def _mark_dead(self, rank: int, loss: m.Loss) -> None:
         if rank in self.quorum.voters and rank in self.table.peers:
             self.table.lost[rank] = loss = self._departures.get(rank, loss)
             self.quorum.mark_dead(rank)
             self.dismissed.pop(rank, None)
+            self._roll = None
             self.deaths.append((rank, loss))
 
     def _clash(self, join: m.Join) -> str | None:

@@ -106,7 +106,7 @@ class Member:
         if self.link is not None:
             self._post.send(self.link, message)
 
-    def received(self, link: int, message: m.Down, now: float, awake: float) -> None:
+    def received(self, link: int, message: m.Down, now: float, awake: float, age: float) -> None:
         if self.verdict:
             return
         if link in self.monitors.links:
@@ -121,7 +121,7 @@ class Member:
             self._conclude(message, min(now, awake + PAUSE))
         else:
             self.renew(link, awake if isinstance(message, m.Welcome) else -math.inf)
-            self._obey(message, now)
+            self._obey(message, now - age)
 
     def lost(self, link: int, how: m.Break, now: float, awake: float) -> None:
         """`awake` is when this process last read its links; a lease runs out during a pause too."""
@@ -183,12 +183,13 @@ class Member:
             self._post.drop(self.link)
             self.lost(self.link, "reset", now, awake)
 
-    def _obey(self, message: m.Down, now: float) -> None:
+    def _obey(self, message: m.Down, arrived: float) -> None:
+        """A message that lay unread through a pause does not show that its sender still runs."""
         match message:
             case m.Welcome() if self.search:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
-                self.search, self.fence_at, self._heard = None, math.inf, now
+                self.search, self.fence_at, self._heard = None, math.inf, arrived
                 for kind in (m.Checked, m.Preempt) if self.applying else ():
                     if kind in self._repeated:  # Admission had no use for it.
                         self.say(self._repeated[kind])
@@ -217,12 +218,12 @@ class Member:
             case m.Stop():
                 self.stop = message
             case m.Beat(asks):
-                self._heard = now
+                self._heard = max(self._heard, arrived)
                 if asks and self.start:
                     idle = min(self._local.idle(), m.LONGEST_IDLE)
                     self.say(m.Alive(idle, self._local.step(), self._local.outage()))
             case m.Extension():
-                self.extension, self._heard = message, now
+                self.extension, self._heard = message, max(self._heard, arrived)
             case m.Poll(action=action):
                 self.say(self.counter.poll(message))
                 if action == "stop":  # It must outlive the rank that got the signal.

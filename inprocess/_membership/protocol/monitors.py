@@ -22,6 +22,8 @@ class Monitors:
         self._me, self._post = me, post
         self._wanted: set[m.Peer] = set()
         self._greeted: set[m.Peer] = set()
+        self._offered: set[int] = set()
+        """A candidate took these for a voter's, and resets them if it withdraws before `Hello`."""
 
     def dial(self, leader: m.Peer, view: m.View | None) -> None:
         """A fresh voter waits: it must not keep up a lease that others know nothing of."""
@@ -31,8 +33,7 @@ class Monitors:
             self._wanted = {peer for peer in there if peer.rank not in view.lost}
         unlinked = self._wanted.difference(self.links.values(), self.dead)
         for peer in sorted(unlinked, key=lambda peer: peer.rank):
-            self.links[link := self._post.dial(peer)] = peer
-            self._post.send(link, m.Hello(self._me.rank))
+            self._dial(peer)
 
     def prune(self) -> None:
         """A roster stands, so nobody waits for news of an earlier coordinator's machine."""
@@ -41,7 +42,10 @@ class Monitors:
         self._drop([link for link, peer in self.links.items() if peer not in self._wanted])
 
     def received(self, link: int, message: m.Down) -> None:
-        if isinstance(message, m.Hello) and message.rank == self.links[link].rank:
+        if isinstance(message, m.Offer):
+            self._offered.add(link)
+        elif isinstance(message, m.Hello) and message.rank == self.links[link].rank:
+            self._offered.discard(link)
             self._greeted.add(self.links[link])
 
     def renew(self, link: int, contact: float) -> None:
@@ -55,13 +59,21 @@ class Monitors:
     def lost(self, link: int, how: m.Break) -> None:
         if (peer := self.links.pop(link)) in self._greeted and how == "closed":
             self.dead.append(peer)
+        elif link in self._offered and how == "reset":
+            self._dial(peer)
+        self._offered.discard(link)
 
     def abandon(self, machine: str) -> tuple[int, ...]:
         """Drops the links, so that `contact` is final. Returns whose lease counts on them."""
         self._drop(list(self.links))
         return tuple(sorted(peer.rank for peer in self._greeted if peer.machine == machine))
 
+    def _dial(self, peer: m.Peer) -> None:
+        self.links[link := self._post.dial(peer)] = peer
+        self._post.send(link, m.Hello(self._me.rank))
+
     def _drop(self, links: list[int]) -> None:
+        self._offered.difference_update(links)
         for link in links:
             del self.links[link]
             self._post.drop(link)

@@ -64,8 +64,9 @@ class Node:
         self._open(link)
         self._settle(now)
 
-    def received(self, link: int, message: m.Message, now: float) -> None:
-        self._receive(link, message, now)
+    def received(self, link: int, message: m.Message, now: float, age: float = 0.0) -> None:
+        """After a pause, `age` says for how long nothing has arrived on the link."""
+        self._receive(link, message, now, age)
         self._settle(now)
 
     def lost(self, link: int, how: m.Break, now: float) -> None:
@@ -113,9 +114,9 @@ class Node:
         if self.coordinator:
             self.coordinator.election.opened(link)
 
-    def _receive(self, link: int, message: m.Message, now: float) -> None:
+    def _receive(self, link: int, message: m.Message, now: float, age: float = 0.0) -> None:
         if link not in self._callers:
-            self.member.received(link, cast(m.Down, message), now, self.awake)
+            self.member.received(link, cast(m.Down, message), now, self.awake, age)
         elif isinstance(message, m.Hello):  # No coordinator may drop this link as its own.
             self._lose(link, "reset", now)
             self.member.monitored.add(link, message.rank, self.awake)

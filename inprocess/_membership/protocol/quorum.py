@@ -9,6 +9,18 @@ from inprocess._membership.protocol import messages as m
 LINE_LENGTH = 16
 
 
+class RollCall:
+    """Who has yet to answer. An answer shows that the link held, and that all before was read."""
+
+    def __init__(self, roll: m.Roll, ranks: Iterable[int]) -> None:
+        self._roll, self._unheard = roll, set(ranks)
+
+    def completed_by(self, rank: int, answer: m.Roll) -> bool:
+        if answer == self._roll:
+            self._unheard.discard(rank)
+        return not self._unheard
+
+
 class Quorum:
     """The voters, who are all that are not known to be dead. Those with a link are present."""
 
@@ -20,7 +32,7 @@ class Quorum:
         self.ranks: dict[int, int] = {}
         self.fenced_at = -math.inf
         """By this time every missing voter has stopped for good."""
-        self._post = post
+        self._post, self._serials = post, itertools.count(1)
 
     @property
     def complete(self) -> bool:
@@ -72,6 +84,10 @@ class Quorum:
     def broadcast(self, message: m.Message) -> None:
         for link in self.ranks:
             self._post.send(link, message)
+
+    def call_roll(self) -> RollCall:
+        self.broadcast(roll := m.Roll(next(self._serials)))
+        return RollCall(roll, self.links)
 
 
 class ContactSender:

@@ -11,7 +11,7 @@ import math
 import os
 import select
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 import msgspec
@@ -44,10 +44,19 @@ class _Link:
 
 
 class Links:
-    """Every link of one process. Only `wake` may be called from another thread."""
+    """Every link of one process. Only `wake` may be called from another thread.
 
-    def __init__(self, listener: socket.socket | None, job: str, timing: Timing) -> None:
-        self._listener, self._timing = listener, timing
+    `welcomed` gets the lifeline's descriptor of each link between a coordinator and a member.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket | None,
+        job: str,
+        timing: Timing,
+        welcomed: Callable[[int], None] = lambda lifeline: None,
+    ) -> None:
+        self._listener, self._timing, self._welcomed = listener, timing, welcomed
         self._greeting = f"inprocess/{m.VERSION} {job}".encode()
         self._poller = select.epoll()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -78,6 +87,7 @@ class Links:
 
     def send(self, link: int, message: m.Message) -> None:
         if link in self._links and (mail := self._links[link].mail):
+            self._note_welcome(self._links[link], message)
             mail.write(_encode(message) + b"\n")
 
     def drop(self, link: int) -> None:
@@ -87,6 +97,11 @@ class Links:
     def quiet_for(self, link: int, even_if_ended: bool = False) -> float:
         lifeline = self._links[link].lifeline if link in self._links else None
         return lifeline.quiet_for(even_if_ended) if lifeline else math.inf
+
+    def mail_age(self, link: int) -> float:
+        """Seconds since the last message arrived."""
+        mail = self._links[link].mail if link in self._links else None
+        return mail.data_age() if mail else 0.0
 
     def wake(self) -> None:
         os.eventfd_write(self._bell, 1)
@@ -191,12 +206,17 @@ class Links:
                 yield from self._end(link, "reset")
                 return
             if link.number in self._links:
+                self._note_welcome(link, message)
                 yield link.number, message
         if mail.overflowed:
             yield from self._end(link, "reset")
         elif mail.ended and link.number in self._links:  # The lifeline will say how.
             self._close(mail)
             link.mail, self._expiry[link] = None, now + self._timing.notice
+
+    def _note_welcome(self, link: _Link, message: m.Message) -> None:
+        if isinstance(message, m.Welcome) and link.lifeline:
+            self._welcomed(link.lifeline.fd)
 
     def _expire(self, now: float) -> Iterator[Event]:
         if self._listener and now >= self._accept_at:

@@ -57,6 +57,9 @@ class Observer(Protocol):
 
     def changed(self, snapshot: Snapshot) -> None: ...
     def notice(self, text: str) -> None: ...
+    def welcomed(self, lifeline: int) -> None:
+        """Before this process can be left out of the job, a socket that was given here breaks."""
+
     def resumed(self) -> None:
         """This process was stopped or busy for a while, and has news to read."""
 
@@ -74,7 +77,7 @@ class Session:
         rules: Rules,
         observer: Observer,
     ) -> None:
-        self._links, self._observer = Links(listener, job, timing), observer
+        self._links, self._observer = Links(listener, job, timing, observer.welcomed), observer
         self._awake = time.monotonic()
         self._node = Node(local, contacts, timing, rules, self._links, self._awake)
         self.snapshot = self._take_snapshot()
@@ -173,7 +176,8 @@ class Session:
             elif isinstance(what, str):
                 node.lost(link, what, time.monotonic())
             else:
-                node.received(link, what, time.monotonic())
+                age = links.mail_age(link) if self.behind else 0.0
+                node.received(link, what, time.monotonic(), age)
         said = [self._inbox.get() for _ in range(self._inbox.qsize())]
         for message, _ in said:
             node.say(message, time.monotonic())

@@ -10,7 +10,7 @@ import struct
 from inprocess._membership.protocol.messages import Break
 
 _LONGEST_USER_TIMEOUT = 2**31 - 1
-_TCP_INFO = struct.Struct("B55xI")  # tcpi_state and tcpi_last_ack_recv
+_TCP_INFO = struct.Struct("B51xII")  # tcpi_state, tcpi_last_data_recv and tcpi_last_ack_recv
 _ESTABLISHED = 1
 
 
@@ -49,9 +49,16 @@ class Wire:
 
     def quiet_for(self, even_if_ended: bool) -> float:
         """Seconds since the other end's kernel last acknowledged anything."""
+        state, _, milliseconds = self._info()
+        return milliseconds / 1000 if state == _ESTABLISHED or even_if_ended else math.inf
+
+    def data_age(self) -> float:
+        """Seconds since the last data arrived, however recently it was read."""
+        return self._info()[1] / 1000
+
+    def _info(self) -> tuple[int, ...]:
         info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        state, milliseconds = _TCP_INFO.unpack(info)
-        return float(milliseconds) / 1000 if state == _ESTABLISHED or even_if_ended else math.inf
+        return _TCP_INFO.unpack(info)
 
     def write(self, data: bytes = b"") -> None:
         """Sends what it can; the rest goes when this is called again."""
