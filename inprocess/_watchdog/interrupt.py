@@ -49,6 +49,10 @@ _FINALIZERS = "weakref", "_weakrefset", "multiprocessing.util"
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
 _interruptible: set[CodeType] = set()
+_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
+"""Null for the default action. `signal.getsignal` misses a handler that native code has set."""
 
 
 class RankShouldRestart(BaseException):
@@ -110,12 +114,12 @@ class Interrupter:
         with contextlib.ExitStack() as undo:
             if self.on_main:
                 _install(_SIGNAL, self._handle, undo)
-                if signal.getsignal(signal.SIGCONT) is signal.SIG_DFL:
+                if not _native_handler(signal.SIGCONT):
                     _install(signal.SIGCONT, self._handle, undo)
-                if signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+                if not _native_handler(signal.SIGURG):
                     _install(signal.SIGURG, self._handle, undo)
                     signal.siginterrupt(signal.SIGURG, False)
-                if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                if not _native_handler(signal.SIGTSTP):
                     _install(signal.SIGTSTP, self._defer_halt, undo)
                 self._wakeup_fd = wakeup_fd
                 undo.callback(self._release_wakeup)

@@ -226,8 +226,9 @@ def splits_in_a_row(seed, trace=False):
     world.settle()
     world.run_for(1)
     wait = dice.uniform(TIMING.notice, TIMING.lease)
-    world.split(minority, others=rest)
-    world.split(minority, others=movers, seconds=wait - dice.random())
+    mode = dice.choice(["drop", "drop", "reject"])
+    world.split(minority, mode, rest)
+    world.split(minority, mode, movers, seconds=wait - dice.random())
     world.run_for(wait)
     away = dice.choice([None, dice.uniform(1, TIMING.silence)])
     world.split(movers, dice.choice(["outbound reject"] * 5 + [*SPLITS]), rest, away)
@@ -236,7 +237,7 @@ def splits_in_a_row(seed, trace=False):
         world.split(movers, dice.choice(["outbound reject"] * 5 + [*SPLITS]), minority)
     if dice.random() < 0.3:
         world.run_for(dice.uniform(0, TIMING.heartbeat))
-        world.strike(world.processes[dice.choice(movers)], "kill")
+        world.strike(world.processes[dice.choice(movers)], dice.choice([*KILLS, "pause"]))
     world.last_fault = world.clock.now
     world.finish()
 

@@ -57,6 +57,35 @@ def test_a_rival_that_only_a_dead_rank_knew_of_is_waited_out():
     scenarios.splits_in_a_row(40436)
 
 
+def test_leases_from_a_rival_that_died_before_it_was_missed_are_waited_out():
+    """Rank 1 leads 2 and 3. Rank 3 leaves, leads 0 and 4, and dies; rank 4 brings that news."""
+    world = running(range(5))
+    world.unwinding = lambda process: 100 if process.rank == 0 else 0
+    world.split([0], "reject", [1, 2])
+    world.split([4], others=[1, 2], seconds=13.3)
+    world.split([0], "reject", [3, 4], seconds=9)
+    world.split([3], others=[4], seconds=9)
+    world.run_for(9.9)
+    world.split([3], "outbound reject", [1, 2])
+    world.run_for(3.4)
+    assert world.processes[0].node.member.leader.rank == 3
+    world.split([0], others=[3, 4])
+    world.processes[3].exit("killed")
+    assert world.finish() == [1, 2, 4]
+
+
+def test_rank_that_freezes_while_a_silent_host_is_waited_out_is_left_out_too():
+    world = running(range(5))
+    world.split([4])
+    world.run_for(TIMING.notice)
+    assert world.processes[2].state == "arrived"
+    world.processes[2].pause(500)
+    world.run_for(TIMING.fence + TIMING.barrier + TIMING.notice + TIMING.grace)
+    assert [process.rank for process in world.live if process.training] == [0, 1, 3]
+    world.finish()
+    assert "did not answer a roll call" in world.processes[2].node.member.verdict.text
+
+
 @pytest.mark.parametrize("seed", [712204, 911181])
 def test_rank_that_was_frozen_with_its_coordinator_enters_no_attempt_after_the_jobs_end(seed):
     scenarios.chaos(seed)

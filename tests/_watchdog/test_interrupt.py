@@ -1,6 +1,7 @@
 """Where `RankShouldRestart` lands, and where it must not."""
 
 import contextlib
+import faulthandler
 import importlib
 import multiprocessing.util
 import os
@@ -29,6 +30,19 @@ def test_code_that_is_entered_after_a_pause_waits_for_the_news():
     with interrupter.installed(-1):
         interrupter.call(lambda: order.append("entered"))
     assert order == ["caught up", "entered"]
+
+
+@pytest.mark.parametrize("signum", [signal.SIGURG, signal.SIGCONT, signal.SIGTSTP])
+def test_handler_of_native_code_is_left_alone(tmp_path, signum):
+    with (tmp_path / "stacks").open("w") as file:
+        faulthandler.register(signum, file, all_threads=False)
+        try:
+            with Interrupter(lambda: None, lambda: False).installed(-1):
+                assert signal.getsignal(signum) is signal.SIG_DFL
+                signal.raise_signal(signum)
+        finally:
+            faulthandler.unregister(signum)
+    assert "test_handler_of_native_code" in (tmp_path / "stacks").read_text()
 
 
 def while_rank_0(does):

@@ -91,7 +91,8 @@ class Coordinator:
         self._advance(now)
 
     def postpone(self, seconds: float) -> None:
-        self._barrier.postpone(seconds)
+        for barrier in self._barriers():
+            barrier.postpone(seconds)
         self._wait_until = self._wait_until and self._wait_until + seconds
 
     def due(self) -> float:
@@ -99,7 +100,8 @@ class Coordinator:
             return self.election.due()
         if self._confirming:  # A tick answers, since by then all links have been read afresh.
             return -math.inf
-        times = self.election.due(), self._barrier.due, self._beat_at, self._planner.due
+        overdue = min(barrier.due for barrier in self._barriers())
+        times = self.election.due(), overdue, self._beat_at, self._planner.due
         return (
             -math.inf if self._stale else min(*times, self._admin.due, self._wait_until or math.inf)
         )
@@ -428,12 +430,21 @@ class Coordinator:
         self._enter(Phase.FINISH, now)
         self._quorum.broadcast(m.Finish(self._known))
 
+    def _barriers(self) -> dict[Barrier, str]:
+        """What ranks are awaited to do. While the function runs, a roll call holds nobody up."""
+        if self.election.roll and self._phase is not Phase.RUN:
+            return {self._barrier: self._phase.value, self.election.roll: "answer a roll call"}
+        return {self._barrier: self._phase.value}
+
     def _dismiss_overdue(self, now: float) -> None:
-        text = f"did not {self._phase.value} within {self._barrier.limit}"
-        for rank in self._barrier.overdue(now, self._extensions.extended.keys()):
-            if rank in self._quorum.links:
-                self.election.dismiss(rank, m.Out("evicted", text), now)
-                self._absent(rank, now)
+        for barrier, deed in self._barriers().items():
+            if barrier is self.election.roll:
+                barrier.start_clock(now)
+            out = m.Out("evicted", f"did not {deed} within {barrier.limit}")
+            for rank in barrier.overdue(now, self._extensions.extended.keys()):
+                if rank in self._quorum.links:
+                    self.election.dismiss(rank, out, now)
+                    self._absent(rank, now)
 
     def _send_contacts(self) -> None:
         self._stale = False

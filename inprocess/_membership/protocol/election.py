@@ -54,7 +54,7 @@ class Election:
         self._lost_doubts = -math.inf
         """The latest doubt that a rank may have held which died before it could tell."""
         self.lost_host = LostHost(voters, timing)
-        self._roll: RollCall | None = None
+        self.roll: RollCall | None = None
         """Called when the missing are past their lease, and void once anybody comes or goes."""
         self._linger_until = math.inf
 
@@ -118,7 +118,7 @@ class Election:
         if rank not in self.quorum.voters or rank in self.dismissed:
             self.post.send(link, m.Out("evicted", "was left out of the job while it was away"))
             return False
-        self.table.peers[rank], self._roll = join.peer, None
+        self.table.peers[rank], self.roll = join.peer, None
         self.quorum.admit(rank, link)
         self._weigh_doubts(rank, join.doubts, now)
         self.lost_host.count(join, now)
@@ -133,7 +133,7 @@ class Election:
         if (rank := self.quorum.ranks.get(link)) is None:
             return None
         self.quorum.disconnect(rank)
-        self._roll = None
+        self.roll = None
         if self.verdict:
             return None
         if how == "closed":
@@ -149,7 +149,7 @@ class Election:
 
         A link can break unnoticed, and its rank may then have voted elsewhere.
         """
-        if self._roll and self._roll.completed_by(rank, roll):
+        if self.roll and self.roll.completed_by(rank, roll):
             for missing in self.quorum.missing:
                 self._mark_dead(missing, m.Loss("fell silent"))
 
@@ -167,10 +167,12 @@ class Election:
             self.quorum.send(rank, out)
 
     def hear_of_deaths(self, losses: Mapping[int, m.Loss], now: float) -> None:
+        """Such a rank may have left unnoticed, and have led or followed a rival until now."""
         for rank, loss in losses.items():
-            if rank in self.quorum.voters:
+            if rank in self.quorum.voters and not self.rendezvous:
                 self._lost_doubts = now + self.timing.notice
-            if rank in self.quorum.links:  # It may have left unnoticed, and voted for a rival.
+                self.quorum.allow_until(now + self.timing.notice + self.timing.fence)
+            if rank in self.quorum.links:
                 self.lost_host.withdrew(rank)
             self._mark_dead(rank, loss)
 
@@ -197,7 +199,7 @@ class Election:
     def due(self) -> float:
         if not self.acting:
             return self._linger_until if self.lingering else math.inf
-        fenced_at = math.inf if self.quorum.complete or self._roll else self._fenced_at()
+        fenced_at = math.inf if self.quorum.complete or self.roll else self._fenced_at()
         return min([fenced_at, *self.dismissed.values()])
 
     def tick(self, now: float) -> None:
@@ -211,7 +213,7 @@ class Election:
             self.dismissed[rank] = math.inf
             if rank in self.quorum.links and rank != self.me.rank:
                 self._mark_dead(rank, m.Loss("was left out"))
-        if not self.quorum.complete and not self._roll and now >= self._fenced_at():
+        if not self.quorum.complete and not self.roll and now >= self._fenced_at():
             self._give_up_on_missing(now)
 
     def _lead(self, now: float) -> None:
@@ -263,14 +265,14 @@ class Election:
                 limit = f"barrier_timeout ({self.timing.barrier:g} s)"
                 self.end("timeout", f"{m.named(late)} did not show up within {limit}", now)
                 return
-        self._roll = self.quorum.call_roll()
+        self.roll = self.quorum.call_roll(self.timing.barrier)
 
     def _mark_dead(self, rank: int, loss: m.Loss) -> None:
         if rank in self.quorum.voters and rank in self.table.peers:
             self.table.lost[rank] = loss = self._departures.get(rank, loss)
             self.quorum.mark_dead(rank)
             self.dismissed.pop(rank, None)
-            self._roll = None
+            self.roll = None
             self.deaths.append((rank, loss))
 
     def _clash(self, join: m.Join) -> str | None:

@@ -5,20 +5,22 @@ import math
 from collections.abc import Iterable
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.barrier import Barrier
 
 LINE_LENGTH = 16
 
 
-class RollCall:
+class RollCall(Barrier):
     """Who has yet to answer. An answer shows that the link held, and that all before was read."""
 
-    def __init__(self, roll: m.Roll, ranks: Iterable[int]) -> None:
-        self._roll, self._unheard = roll, set(ranks)
+    def __init__(self, roll: m.Roll, ranks: Iterable[int], timeout: float) -> None:
+        super().__init__(ranks, timeout, "barrier_timeout")
+        self._roll = roll
 
     def completed_by(self, rank: int, answer: m.Roll) -> bool:
         if answer == self._roll:
-            self._unheard.discard(rank)
-        return not self._unheard
+            self.awaited.discard(rank)
+        return not self.awaited
 
 
 class Quorum:
@@ -85,9 +87,9 @@ class Quorum:
         for link in self.ranks:
             self._post.send(link, message)
 
-    def call_roll(self) -> RollCall:
+    def call_roll(self, timeout: float = math.inf) -> RollCall:
         self.broadcast(roll := m.Roll(next(self._serials)))
-        return RollCall(roll, self.links)
+        return RollCall(roll, self.links, timeout)
 
 
 class ContactSender:
