@@ -242,6 +242,32 @@ def splits_in_a_row(seed, trace=False):
     world.finish()
 
 
+def flapping(seed, trace=False):
+    """The network is divided anew every few seconds, so that rivals come and go within a lease."""
+    dice = random.Random(f"layout {seed}")
+    layout = [host for host in range(dice.randint(3, 6)) for _ in range(dice.choice([1, 1, 1, 2]))]
+    world = World(seed, layout, trace=trace)
+    slow = dice.sample(world.processes, dice.randint(1, 2))
+    world.work = lambda: 60
+    world.unwinding = lambda process: 100 if process in slow else 0
+    world.settle()
+    world.run_for(1)
+    side = {dice.choice([0, dice.choice(world.hosts)]), slow[0].host}
+    for _ in range(dice.randint(2, 7)):
+        seconds = dice.uniform(0.5, dice.choice([TIMING.silence, TIMING.lease]))
+        mode = dice.choice(["drop", "reject", "outbound reject", "outbound reject"])
+        others = [host for host in world.hosts if host not in side]
+        world.split(*dice.choice([(sorted(side), mode, others), (others, mode, sorted(side))]))
+        world.run_for(seconds)
+        if dice.random() < 0.2:
+            world.strike(dice.choice(world.processes), dice.choice(KILLS))
+        world.network.heal(list(world.network.cuts))
+        side ^= set(dice.sample(world.hosts, dice.randint(1, 2)))
+    world.split(sorted(side))
+    world.last_fault = world.clock.now
+    world.finish()
+
+
 def short_outages(seed, trace=False):
     """Silence for less than `heartbeat_timeout` evicts nobody, and restarts nothing."""
     world = _world(seed, trace)

@@ -26,6 +26,7 @@ SEEDS = {
     "hosts_one_by_one": 150,
     "coordinators_host": 300,
     "splits_in_a_row": 300,
+    "flapping": 200,
     "short_outages": 150,
 }
 
