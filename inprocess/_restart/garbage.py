@@ -51,6 +51,12 @@ class Collector(Participant):
         finally:
             gc.unfreeze()
 
+    def freeze_wrapper(self) -> None:
+        """Freezes the wrapper's own parts, which are most of what a restart would look through."""
+        if self._may_freeze:
+            gc.collect()
+            gc.freeze()
+
     def release(self, aborted: bool) -> None:
         self.collect()
 

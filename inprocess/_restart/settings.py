@@ -1,5 +1,6 @@
 """Puts back what an attempt left switched on, in torch and in the handling of signals."""
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import importlib
 import signal
@@ -135,6 +136,6 @@ def _timer(which: int) -> Setting:
 def _handler(signum: int) -> Setting:
     """Python cannot put back a handler that C code installed, which reads as `None`."""
     return Setting(
-        functools.partial(signal.getsignal, signum),
+        functools.partial(_signal.getsignal, signum),  # `signal` is slow to make an enum of it.
         lambda handler: signal.signal(signum, handler or signal.SIG_DFL),
     )

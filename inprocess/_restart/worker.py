@@ -126,6 +126,7 @@ class _Worker:
                 )
             )
         self.loop = self._build_loop(bare)
+        self._collector.freeze_wrapper()
 
     def _verified(self, plan: str, setup: Setup, function: Function) -> tuple[Setup, Function]:
         from inprocess._verification.verifier import Verifier

@@ -133,8 +133,8 @@ class Watchdog:
 
     def heard(self) -> set[int]:
         """The signals that have had a handler to run, up to this moment."""
-        self._hear()
-        os.write(self.ring, b"\0")  # In case one was taken that was meant to wake the thread.
+        if self._hear():
+            os.write(self.ring, b"\0")  # In case one was taken that was meant to wake the thread.
         return set(self._heard)
 
     def probe(self) -> None:
@@ -267,14 +267,18 @@ class Watchdog:
             if time.monotonic() >= self._next_tick:
                 self._check()
 
-    def _hear(self) -> None:
+    def _hear(self) -> bool:
+        """Returns whether the bell had rung."""
         with self._hearing:
+            rung = b""
             with contextlib.suppress(BlockingIOError):
-                for signum in os.read(self._bell, 1 << 16):
-                    self._note_signal(signum)
+                rung = os.read(self._bell, 1 << 16)
+            for signum in rung:
+                self._note_signal(signum)
             self._follow_suspension()  # The timers are off before the process stops.
             self._suspension.tick()
             self._follow_suspension()
+        return bool(rung)
 
     def _note_signal(self, signum: int) -> None:
         self._heard.add(signum)
