@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from inprocess import _text
-from inprocess._interfaces.participant import Participant
+from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os import introspection
 from inprocess._torch import compiler, deepspeed, megatron
 from inprocess.exception import RestartError
@@ -96,6 +96,12 @@ def release_flat_parameters(module: Any) -> None:
             parameter._modules, parameter._tensors = set(), None
 
 
+def release_queued_nodes(autograd: Any) -> None:
+    """A backward pass that fails leaves its graph in this thread's queue, until the next pass."""
+    with torch.inference_mode(False):
+        autograd.backward(torch.zeros((), device="cpu", requires_grad=True))
+
+
 def forget_accelerator(state: Any) -> None:
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()
@@ -129,6 +135,8 @@ AFTER_EACH_ATTEMPT = [
 ]
 # A function that completes may return its model.
 AFTER_AN_ABORT = [Reset("torch.distributed.fsdp._flat_param", release_flat_parameters, vital=False)]
+# Not on a spare, where a first backward pass would start the GPU's driver during the restart.
+AFTER_AN_ABORT_IF_ACTIVE = [Reset("torch.autograd", release_queued_nodes, vital=False)]
 # Not at the end of the last attempt, whose `Accelerator` the caller may still use.
 BEFORE_REENTRY = [Reset("accelerate.state", forget_accelerator)]
 ON_ANOTHER_PLACEMENT = [Reset("torch._dynamo", compiler.drop_placed_code)]
@@ -149,9 +157,15 @@ class Resets(Participant):
         self._missed: str | None = None
         self._warned: set[str] = set()
         self._excepthook = sys.excepthook
+        self._is_active = False
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._is_active = state.active_rank is not None
 
     def release(self, aborted: bool) -> None:
         self._run(AFTER_EACH_ATTEMPT + (AFTER_AN_ABORT if aborted else []))
+        if aborted and self._is_active:
+            self._run(AFTER_AN_ABORT_IF_ACTIVE)
         if getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook":
             sys.excepthook = self._excepthook  # Each init wraps it again.
 

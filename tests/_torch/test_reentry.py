@@ -52,6 +52,28 @@ def test_model_is_freed_before_the_next_attempt(run, held_by):
     assert {event["count"] for event in job.events("alive")} == {0}
 
 
+@pytest.mark.parametrize("left_on", [None, torch.inference_mode, lambda: torch.device("meta")])
+def test_graph_of_a_failed_backward_pass_is_freed(run, left_on):
+    def train(me, call):
+        me.log("alive", count=sum(ref() is not None for ref in me.kept))
+        if call.iteration == 0:
+            model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)))
+            for parameter in model.parameters():
+                parameter.cycle = parameter
+                me.kept.append(weakref.ref(parameter))
+            model[2].bias.register_post_accumulate_grad_hook(lambda _: throw())
+            try:
+                model(torch.ones(3, 2)).sum().backward()
+            finally:
+                if left_on:
+                    me.mode = left_on()
+                    me.mode.__enter__()
+
+    job = run(train, size=1)
+    assert job.returned and "cannot be reset" not in job.output()
+    assert [event["count"] for event in job.events("alive")] == [0, 0]
+
+
 def snapshot():
     process = psutil.Process()
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
