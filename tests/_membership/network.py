@@ -2,7 +2,10 @@
 
 import heapq
 import itertools
+import math
 from dataclasses import dataclass, field
+
+from inprocess._membership.protocol.timing import PROBE
 
 
 class Clock:
@@ -30,7 +33,8 @@ class End:
     open: bool = True
     probing: bool = False
     last_heard: float = 0.0
-    contact: float = 0.0  # What the session last saw of `last_heard`, when the link broke.
+    answered: float = 0.0  # What the session last saw of `last_heard`, when the link broke.
+    reached: float = -math.inf  # When a probe or a reset last got through to this end.
     last_arrival: float = 0.0
     held: list = field(default_factory=list)  # Sent to this end, and waiting for the way to clear.
 
@@ -62,10 +66,11 @@ class Network:
             end.open = False
             self.send(end, how)
 
-    def last_answer(self, end):
-        return (
-            end.contact if end.probing or not end.open else self._clock.now - self._random.random()
-        )
+    def answer_and_contact(self, end):
+        answered = end.answered
+        if end.open and not end.probing:
+            answered = self._clock.now - self._random.random()
+        return answered, max(answered, end.reached - PROBE)
 
     def cut(self, pairs, mode):
         self.cuts.update(dict.fromkeys(pairs, mode))
@@ -87,7 +92,9 @@ class Network:
             self._start_probing(end)
             self._start_probing(end.other)
         elif end.open:
-            end.contact = self._clock.now - self._random.uniform(0, 1.5)
+            answered = self._clock.now - self._random.uniform(0, 1.5)
+            if not end.probing:  # Mail takes the other connection, and so answers no probe.
+                end.answered = answered
             self._deliver(end, what)
 
     def _deliver(self, end, what):
@@ -95,17 +102,21 @@ class Network:
             self.close(end, "reset")
         elif what is None or end.number in end.process.ends:
             end.open = not isinstance(what, str)
+            if what in ("reset", "closed"):
+                end.reached = self._clock.now
             end.process.deliver(end, what)
 
     def _start_probing(self, end):
         if end.open and not end.probing and (self._state(end) or end.held):
             end.probing, phase = True, self._random.random()
-            end.last_heard = end.contact = self._clock.now - phase
+            end.last_heard = end.answered = self._clock.now - phase
             self._clock.at(end.last_heard + 1, self._probe, end)
 
     def _probe(self, end):
         if not end.open:
             return
+        if end.other.open and (end.process.host, end.other.process.host) not in self.cuts:
+            end.other.reached = self._clock.now
         if not (state := self._state(end)):
             end.probing, held, end.held = False, end.held, []
             for what in held:

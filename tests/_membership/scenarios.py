@@ -150,7 +150,7 @@ def hosts_one_by_one(seed, trace=False):
     """Each loss leaves a quorum, so the job goes on, and within the published time."""
     world = _world(seed, trace, hosts=(3, 6), timing=[TIMING, DEFAULTS][seed % 2])
     dice = world.random
-    world.work = lambda: 300
+    world.work = lambda: 500
     world.settle()
     for host in dice.sample(world.hosts, len(world.hosts)):
         world.run_for(dice.uniform(0.2, 2))
@@ -163,7 +163,8 @@ def hosts_one_by_one(seed, trace=False):
             world.run_for(2 * ROUND_TRIPS)
         elif lead > 0 or (lead == 0 and min(live) not in lost):
             world.split([host], mode)
-            world.run_for(SILENT_HOST[world.timing] + (mode == "reject") + ROUND_TRIPS)
+            longer = {"drop": 0, "reject": 1}.get(mode, world.timing.notice)
+            world.run_for(SILENT_HOST[world.timing] + longer + ROUND_TRIPS)
         else:
             continue
         assert [process.rank for process in world.live] == [r for r in live if r not in lost]
@@ -264,6 +265,29 @@ def flapping(seed, trace=False):
         world.network.heal(list(world.network.cuts))
         side ^= set(dice.sample(world.hosts, dice.randint(1, 2)))
     world.split(sorted(side))
+    world.last_fault = world.clock.now
+    world.finish()
+
+
+def heavy_loss(seed, trace=False):
+    """A split opens for moments, in one direction or both, so that only some probes get through."""
+    dice = random.Random(f"layout {seed}")
+    layout = [host for host in range(dice.randint(3, 5)) for _ in range(dice.choice([1, 1, 2]))]
+    world = World(seed, layout, trace=trace, timing=dice.choice([TIMING, TIMING, DEFAULTS]))
+    side = [dice.choice([0, dice.choice(world.hosts)])]
+    world.work = lambda: 60 + 2 * world.timing.lease
+    world.unwinding = lambda process: 300 if process.host in side else 0
+    world.settle()
+    world.run_for(dice.choice([0, 1, 1]))
+    for _ in range(dice.randint(1, 5)):
+        world.split(side)
+        world.run_for(dice.uniform(0.5, world.timing.silence))
+        if dice.random() < 0.1:
+            world.strike(dice.choice(world.processes), dice.choice(["raise", *KILLS]))
+        cuts = list(world.network.cuts)
+        world.network.heal(dice.choice([cuts, cuts, dice.sample(cuts, len(cuts) // 2)]))
+        world.run_for(dice.uniform(0.05, 0.9))
+    world.split(side)
     world.last_fault = world.clock.now
     world.finish()
 

@@ -130,7 +130,7 @@ class Process:
             self.world.note(self, "loses", end.other.process.rank, what)
             self._renew()
             del self.ends[end.number]
-            self.node.lost(end.number, what, now)
+            self.node.lost(end.number, what, now, self.world.network.answer_and_contact(end)[1])
         else:
             self.node.received(end.number, what, now, now - self.mail_at[end.number])
 
@@ -179,7 +179,7 @@ class Process:
     def _renew(self):
         for link in self.node.member.timed_links:
             if end := self.ends.get(link):
-                self.node.member.renew(link, self.world.network.last_answer(end))
+                self.node.member.renew(link, *self.world.network.answer_and_contact(end))
 
     def _take_seat(self, member):
         world, plan = self.world, member.plan

@@ -13,7 +13,7 @@ from inprocess._membership.protocol.monitors import Monitored
 from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum, RollCall
 from inprocess._membership.protocol.timing import Timing
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize
-from tests._membership import scenarios
+from tests._membership import network, scenarios
 from tests._membership.simulation import DEFAULTS, TIMING, Process, World
 
 SEEDS = {
@@ -27,6 +27,7 @@ SEEDS = {
     "coordinators_host": 300,
     "splits_in_a_row": 300,
     "flapping": 200,
+    "heavy_loss": 200,
     "short_outages": 150,
 }
 
@@ -113,8 +114,13 @@ def test_finds_a_majority_that_does_not_wait_for_leases(monkeypatch):
 
 
 def test_finds_mates_that_keep_their_lease_while_their_host_is_cut_off(monkeypatch):
-    monkeypatch.setattr(Monitored, "contact", lambda self, line: math.inf)
+    monkeypatch.setattr(Monitored, "last_answer", lambda self, line: math.inf)
     assert "two rosters train" in first_failure("coordinators_host", 300)
+
+
+def test_finds_a_majority_that_counts_leases_from_its_own_last_answer(monkeypatch):
+    monkeypatch.setattr(network, "PROBE", math.inf)
+    assert "two rosters train" in first_failure("heavy_loss", 200)
 
 
 def test_finds_a_majority_that_skips_the_wait_for_ranks_of_another_host(monkeypatch):

@@ -82,7 +82,7 @@ class InMemory:
     def restart(self, attempt):
         """An active rank dies. Returns the coordinator's CPU time, and the bytes."""
         self.bytes, began = 0, time.process_time()
-        self.node.lost(self.ranks.pop(100 * (attempt + 1)), "closed", 0.0)
+        self.node.lost(self.ranks.pop(100 * (attempt + 1)), "closed", 0.0, 0.0)
         self.regroup(attempt)
         return time.process_time() - began, self.bytes
 

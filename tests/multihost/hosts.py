@@ -70,6 +70,17 @@ class Hosts:
         self.block(side, rest, action)
         self.block(rest, side, action)
 
+    def pass_only_answers(self, host):
+        """The host's keep-alive probes are answered, but the others' probes do not reach it.
+
+        A probe's sequence number is one less than the one that the receiver has asked for.
+        """
+        chain = "chain {0} {{ type filter hook {0} priority 0; {1}; }};".format
+        asked = "set asked { typeof tcp sequence; flags dynamic; };"
+        sent = chain("output", "add @asked { tcp ackseq }")
+        dropped = "iif lo accept; tcp flags & (rst | syn) != 0 drop; tcp sequence != @asked drop"
+        self._nft(host, f"table inet t {{ {asked} {sent} {chain('input', dropped)} }}")
+
     def heal(self):
         for host in range(self.count):
             self._nft(host, "flush ruleset")

@@ -1,5 +1,6 @@
 """Silent hosts and split networks, with real packets."""
 
+import functools
 import signal
 import time
 
@@ -25,7 +26,7 @@ def hosts():
     made.close()
 
 
-def trains(me, call):
+def trains(me, call, stepped=lambda me: None):
     """Sums a different payload at each step, until rank 0 hears that the test is over."""
     me.up(call)
     members = me.events("up", me.rank)[-1]["members"]
@@ -36,6 +37,7 @@ def trains(me, call):
         assert total[0] == sum(members) + step * len(members)
         if total[1]:
             return
+        stepped(me)
         time.sleep(0.05)
 
 
@@ -173,13 +175,33 @@ def test_rank_that_returns_after_eviction_runs_nothing_and_ends_nothing(start, h
     assert job.events("ran")[-1]["t"] < job.events("healed")[0]["t"]
 
 
+@pytest.mark.parametrize("host", [0, 2])
+def test_host_that_is_still_answered_when_it_is_taken_for_silent_is_waited_out(start, hosts, host):
+    def train(me, call):
+        if (me.rank, call.iteration) == (host, 0):
+            me.up(call)
+            with call.atomic(), call.disable_hang_protection():
+                time.sleep(3600)
+        trains(me, call)
+
+    job = start([0, 1, 2], train, heartbeat_timeout=3)
+    hosts.pass_only_answers(host)
+    job.await_event("up", 2, iteration=1)
+    assert job.poll() == {host}
+    job.log("over")
+    assert job.wait().completed(sorted({0, 1, 2} - {host}))
+
+
 def test_loss_and_a_short_outage_evict_nobody(start, hosts):
-    job = start([0, 1, 2], heartbeat_timeout=6)
+    """The two come apart: loss on top of an outage's TCP back-off can hold Gloo up for minutes."""
+    train = functools.partial(trains, stepped=lambda me: me.log("step"))
+    job = start([0, 1, 2], train, heartbeat_timeout=6)
     hosts.split([0])
     time.sleep(5)
     hosts.heal()
-    time.sleep(1.5)
-    hosts.split([1], "numgen inc mod 5 == 0 drop")
+    job.await_event("step", len(job.events("step")) + 6)
+    hosts.split([1], "ip id & 3 == 0 drop")  # Each connection's every fourth packet.
     time.sleep(9)
+    hosts.heal()
     job.log("over")
     assert job.wait().completed([0, 1, 2], restarts=0)

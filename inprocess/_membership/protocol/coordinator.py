@@ -81,10 +81,10 @@ class Coordinator:
             self._admission.hear(link, message)
         self._advance(now)
 
-    def lost(self, link: int, how: m.Break, now: float) -> None:
+    def lost(self, link: int, how: m.Break, now: float, contact: float) -> None:
         self._admission.lost(link)
         self._admin.lost(link)
-        if (rank := self.election.lost(link, how, now)) is not None:
+        if (rank := self.election.lost(link, how, contact)) is not None:
             if how == "silent" and self._phase is Phase.RUN and rank in self._table.active:
                 self._analysis.unnoticed = self._timing.silence
             self._absent(rank, now)

@@ -127,7 +127,7 @@ class Election:
             self.post.send(link, m.Welcome())
         return rank in self.quorum.links
 
-    def lost(self, link: int, how: m.Break, now: float) -> int | None:
+    def lost(self, link: int, how: m.Break, contact: float) -> int | None:
         """Returns the rank that was present on `link`, if that still matters."""
         self._callers.discard(link)
         if (rank := self.quorum.ranks.get(link)) is None:
@@ -140,8 +140,7 @@ class Election:
             self._mark_dead(rank, m.Loss("died"))
         else:
             self.lost_host.withdrew(rank)
-            unaware = SKEW if how == "silent" else self.timing.notice
-            self.quorum.allow_until(now + unaware + self.timing.fence)
+            self.quorum.allow_until(contact + self.timing.notice + self.timing.fence)
         return rank
 
     def answered(self, rank: int, roll: m.Roll) -> None:

@@ -85,7 +85,7 @@ class Member:
         self._doubts: dict[int, float] = {}
         self._departure: m.Loss | None = None
         self._repeated: dict[type, m.Message] = {}  # Said again to each new coordinator.
-        self._contact = self._heard = self._searched = self._roll_call = now
+        self._answered = self._heard = self._searched = self._roll_call = now
         self._look(now, now + timing.barrier)
 
     @property
@@ -95,7 +95,7 @@ class Member:
 
     @property
     def timed_links(self) -> list[int]:
-        """The links on which a lease depends. The caller tells `renew` when each was answered."""
+        """The links on which a lease depends. The caller keeps them current with `renew`."""
         return [*filter(None, [self.link]), *self.monitors.links, *self.monitored.links]
 
     def say(self, message: m.Message) -> None:
@@ -120,10 +120,9 @@ class Member:
         elif isinstance(message, m.Verdict):
             self._conclude(message, min(now, awake + PAUSE))
         else:
-            self.renew(link, awake if isinstance(message, m.Welcome) else -math.inf)
             self._obey(message, now - age)
 
-    def lost(self, link: int, how: m.Break, now: float, awake: float) -> None:
+    def lost(self, link: int, how: m.Break, now: float, awake: float, contact: float) -> None:
         """`awake` is when this process last read its links; a lease runs out during a pause too."""
         if self.verdict:
             return
@@ -137,21 +136,21 @@ class Member:
             if how == "closed" and link in self.search.offers:
                 self._mark_dead(self.search.links[link])
             elif link == self.link:
-                self._doubt(self.search.links[link], how, now)
+                self._doubt(self.search.links[link], contact)
             self.search.failed(link, now)
             self.link = None if link == self.link else self.link
             self._vote(now)
         elif link == self.link and self.leader:
-            self._lose_leader(self.leader, how, now, awake)
+            self._lose_leader(self.leader, how, now, awake, contact)
 
-    def renew(self, link: int, contact: float) -> None:
-        """The other end's kernel answered at this time. A lease counts from the last answer."""
+    def renew(self, link: int, answered: float, contact: float) -> None:
+        """A lease counts from the last answer, and the wait for another's from the last contact."""
         if link == self.link:
-            self._contact = max(self._contact, contact)
+            self._answered = answered
         elif link in self.monitors.links:
             self.monitors.renew(link, contact)
         elif link in self.monitored.links:
-            self.monitored.renew(link, contact)
+            self.monitored.renew(link, answered)
 
     def postpone(self, seconds: float) -> None:
         self._heard += seconds
@@ -181,7 +180,7 @@ class Member:
             self.search.tick(now)
         elif self.link is not None and now >= self._patience():
             self._post.drop(self.link)
-            self.lost(self.link, "reset", now, awake)
+            self.lost(self.link, "reset", now, awake, now)
 
     def _obey(self, message: m.Down, arrived: float) -> None:
         """A message that lay unread through a pause does not show that its sender still runs."""
@@ -256,31 +255,35 @@ class Member:
             self.search.close(keep=self.link)
         self.search = None
 
-    def _lose_leader(self, leader: m.Peer, how: m.Break, now: float, awake: float) -> None:
-        contact = awake if leader.rank == self._local.me.rank else self._contact
+    def _lose_leader(
+        self, leader: m.Peer, how: m.Break, now: float, awake: float, contact: float
+    ) -> None:
+        answered = self._answered
+        if leader.rank == self._local.me.rank:
+            answered = awake
         if how == "closed":
             self._mark_dead(leader)
         else:
-            self._doubt(leader, how, now)
+            self._doubt(leader, contact)
             monitored = self.monitors.abandon(leader.machine)
             self._silence = silence = self._silence or _Silence(leader, contact, monitored)
             silence.contact = max(silence.contact, self.monitors.contact(silence.leader.machine))
         self.link = self.leader = self._departure = None
         self.stop, self.extension = m.Stop(loss=True), m.Extension()
-        deadline = self._end_of_lease(leader, contact, now)
+        deadline = self._end_of_lease(leader, answered, now)
         if not self.rendezvous:
             self.fence_at = deadline + self._timing.grace
         else:
             deadline = now + (self._timing.barrier if self.contacts.mates else self._timing.search)
         self._look(now, deadline)
 
-    def _end_of_lease(self, leader: m.Peer, contact: float, now: float) -> float:
+    def _end_of_lease(self, leader: m.Peer, answered: float, now: float) -> float:
         """A coordinator on this machine answers even when the machine is cut off."""
         timing = self._timing
         if leader.machine != self._local.me.machine:
-            return contact + timing.lease
-        outside = min(contact, self.monitored.contact(self.contacts.line))
-        return max(outside + timing.lease, min(now, contact + SKEW) + timing.search)
+            return answered + timing.lease
+        outside = min(answered, self.monitored.last_answer(self.contacts.line))
+        return max(outside + timing.lease, min(now, answered + SKEW) + timing.search)
 
     def _look(self, now: float, deadline: float) -> None:
         line = [peer for peer in self.contacts.line if peer.rank not in self.contacts.gone]
@@ -294,7 +297,7 @@ class Member:
             return
         if self.link is not None:
             self._post.drop(self.link)
-            self._doubt(self.search.links[self.link], "reset", now)
+            self._doubt(self.search.links[self.link], now)
             self.search.failed(self.link, now)
         self.link = best
         planned = self.plan.attempt if self.plan else -1
@@ -310,9 +313,8 @@ class Member:
                 message = replace(message, waited=now - message.at)
             self.say(message)
 
-    def _doubt(self, peer: m.Peer, how: m.Break, now: float) -> None:
-        unaware = SKEW if how == "silent" else self._timing.notice
-        self._doubts[peer.rank] = now + unaware
+    def _doubt(self, peer: m.Peer, contact: float) -> None:
+        self._doubts[peer.rank] = contact + self._timing.notice
 
     def _mark_dead(self, peer: m.Peer) -> None:
         departure = self._departure if peer == self.leader else None

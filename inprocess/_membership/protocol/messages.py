@@ -222,9 +222,9 @@ class Silence(Record, frozen=True):
 
     leader: int
     seconds: float
-    """Since the last answer from any process of that coordinator's machine."""
+    """Since the last contact with any process of that coordinator's machine."""
     monitored: tuple[int, ...]
-    """The processes there whose lease counts from such an answer."""
+    """The processes there whose lease counts from an answer of this rank."""
     votes: tuple[int, ...]
     """Whom the rank has voted for since, and who voted for it if it has led."""
 

@@ -53,7 +53,7 @@ class Monitors:
         self._contacts[machine] = max(contact, self.contact(machine))
 
     def contact(self, machine: str) -> float:
-        """When any link to this machine was last answered."""
+        """The last contact on any link to this machine."""
         return self._contacts.get(machine, -math.inf)
 
     def lost(self, link: int, how: m.Break) -> None:
@@ -80,31 +80,31 @@ class Monitors:
 
 
 class Monitored:
-    """The other end: when each successor elsewhere was last heard from."""
+    """The other end: when each successor elsewhere last answered."""
 
     def __init__(self) -> None:
         self.links: dict[int, int] = {}
-        self._contacts: dict[int, float] = {}
+        self._answers: dict[int, float] = {}
 
-    def add(self, link: int, rank: int, contact: float) -> None:
+    def add(self, link: int, rank: int) -> None:
         self.links[link] = rank
-        self.renew(link, contact)
+        self.renew(link, -math.inf)
 
-    def renew(self, link: int, contact: float) -> None:
+    def renew(self, link: int, answered: float) -> None:
         rank = self.links[link]
-        self._contacts[rank] = max(contact, self._contacts.get(rank, contact))
+        self._answers[rank] = max(answered, self._answers.get(rank, answered))
 
     def lost(self, link: int, how: m.Break) -> None:
         rank = self.links.pop(link)
         if how == "closed":
-            self._contacts.pop(rank, None)
+            self._answers.pop(rank, None)
 
     def forget(self) -> None:
         """No other machine is left in the job."""
-        self._contacts.clear()
+        self._answers.clear()
 
-    def contact(self, line: Iterable[m.Peer]) -> float:
+    def last_answer(self, line: Iterable[m.Peer]) -> float:
         """The last answer of any successor, or infinity if none relies on this process."""
-        if not self._contacts:
+        if not self._answers:
             return math.inf
-        return max((self._contacts.get(peer.rank, -math.inf) for peer in line), default=-math.inf)
+        return max((self._answers.get(peer.rank, -math.inf) for peer in line), default=-math.inf)

@@ -69,8 +69,9 @@ class Node:
         self._receive(link, message, now, age)
         self._settle(now)
 
-    def lost(self, link: int, how: m.Break, now: float) -> None:
-        self._lose(link, how, now)
+    def lost(self, link: int, how: m.Break, now: float, contact: float) -> None:
+        """`contact` is the last one on the link, as `SKEW` defines it."""
+        self._lose(link, how, now, contact)
         self._settle(now)
 
     def postpone(self, seconds: float) -> None:
@@ -118,19 +119,19 @@ class Node:
         if link not in self._callers:
             self.member.received(link, cast(m.Down, message), now, self.awake, age)
         elif isinstance(message, m.Hello):  # No coordinator may drop this link as its own.
-            self._lose(link, "reset", now)
-            self.member.monitored.add(link, message.rank, self.awake)
+            self._lose(link, "reset", now, now)
+            self.member.monitored.add(link, message.rank)
             self.send(link, m.Hello(self._local.me.rank))
         elif self.coordinator:
             self.coordinator.received(link, cast(m.Up, message), now)
 
-    def _lose(self, link: int, how: m.Break, now: float) -> None:
+    def _lose(self, link: int, how: m.Break, now: float, contact: float) -> None:
         if link not in self._callers:
-            self.member.lost(link, how, now, self.awake)
+            self.member.lost(link, how, now, self.awake, contact)
             return
         del self._callers[link]
         if self.coordinator:
-            self.coordinator.lost(link, how, now)
+            self.coordinator.lost(link, how, now, contact)
 
     def _settle(self, now: float) -> None:
         self._update_role(now)
@@ -139,7 +140,7 @@ class Node:
             if event.what is None:
                 self._open(event.link)
             elif isinstance(event.what, str):
-                self._lose(event.link, event.what, now)
+                self._lose(event.link, event.what, now, now)
             else:
                 self._receive(event.link, event.what, now)
             self._update_role(now)

@@ -4,8 +4,15 @@ import math
 
 import attrs
 
-SKEW = 2.0
-"""The two ends of a silent link give it up within this of each other: each probes once a second."""
+PROBE = 1
+"""The kernel probes a link this often, from each end."""
+
+SKEW = 2.0 * PROBE
+"""One end of a link had its last answer no later than this after the other end's last contact.
+
+An answer is the reply to one's own probe. A contact is that, or a probe that arrived: loss can take
+all the probes of one end and spare those of the other.
+"""
 
 PAUSE = 1.5
 """A process that has not read its links for this long was stopped, or held the GIL."""
@@ -27,7 +34,7 @@ class Timing:
 
     @property
     def notice(self) -> float:
-        """Once one end of a link is closed, the other knows within this."""
+        """The other end knows that a link broke within this of the last contact here."""
         return self._finite_heartbeat + 2 * SKEW
 
     @property

@@ -60,7 +60,7 @@ class AdminClient:
 
     @property
     def connected(self) -> bool:
-        return any(self._links.quiet_for(link) < math.inf for link in self._search.links)
+        return any(map(self._links.is_established, self._search.links))
 
     def follow(self, seconds: float) -> Iterator[m.Message]:
         deadline = time.monotonic() + seconds

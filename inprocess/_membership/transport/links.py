@@ -17,18 +17,23 @@ import attrs
 import msgspec
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.timing import Timing
+from inprocess._membership.protocol.timing import PROBE, Timing
 from inprocess._membership.transport.wire import Wire
 from inprocess._os.addresses import family
 
 _LONGEST_UP, _LONGEST_DOWN = 1 << 22, 1 << 28
 _GREETING_TIME = 10.0
+_SAMPLES_A_SECOND = 2000
+"""Bounds a coordinator's work. With more links, it dates their probes later and waits longer."""
 
 _encode = msgspec.json.Encoder().encode
 _decode_up, _decode_down = msgspec.json.Decoder(m.Up).decode, msgspec.json.Decoder(m.Down).decode
 
 Event = tuple[int, m.Message | m.Break | None]
-"""A link, and what came of it. `None` says that another process opened it."""
+"""A link, and what came of it. `None` says that another process opened it.
+
+A link that has ended is forgotten once its event has been taken.
+"""
 
 
 @attrs.define(eq=False)
@@ -70,7 +75,7 @@ class Links:
         self._halves: dict[bytes, _Link] = {}
         self._expiry: dict[Wire | _Link, float] = {}
         self._failed: list[int] = []
-        self._accept_at = math.inf
+        self._accept_at, self._sample_at = math.inf, -math.inf
 
     def descriptors(self) -> list[int]:
         return [*([self._listener.fileno()] if self._listener else []), *self._wires]
@@ -94,9 +99,14 @@ class Links:
         if link in self._links:
             self._forget(self._links[link])
 
-    def quiet_for(self, link: int, even_if_ended: bool = False) -> float:
-        lifeline = self._links[link].lifeline if link in self._links else None
-        return lifeline.quiet_for(even_if_ended) if lifeline else math.inf
+    def is_established(self, link: int) -> bool:
+        return bool((lifeline := self._lifeline(link)) and lifeline.established)
+
+    def last_answer(self, link: int) -> float:
+        return lifeline.last_answer() if (lifeline := self._lifeline(link)) else -math.inf
+
+    def last_contact(self, link: int) -> float:
+        return lifeline.last_contact() if (lifeline := self._lifeline(link)) else -math.inf
 
     def mail_age(self, link: int) -> float:
         """Seconds since the last message arrived."""
@@ -120,6 +130,10 @@ class Links:
                 wire.write()
                 yield from self._read(link, wire, now) if link else self._greet(wire, now)
         yield from self._expire(now)
+        if now >= self._sample_at:
+            self._sample_at = now + max(PROBE / 2, len(self._links) / _SAMPLES_A_SECOND)
+            for number in self._links:
+                self.last_contact(number)
 
     def close(self, reset: bool) -> None:
         if self._listener:
@@ -130,6 +144,9 @@ class Links:
         self._links.clear()
         self._poller.close()
         os.close(self._bell)
+
+    def _lifeline(self, link: int) -> Wire | None:
+        return self._links[link].lifeline if link in self._links else None
 
     def _connect(self, peer: m.Peer, link: _Link, greeting: bytes) -> Wire:
         sock = socket.socket(family(peer.address))
@@ -232,13 +249,12 @@ class Links:
                 yield from self._end(item, "reset")
 
     def _end(self, link: _Link, how: m.Break) -> Iterator[Event]:
-        known = link.number in self._links
-        self._forget(link)
-        if known:
+        if link.number in self._links:
             yield link.number, how
+        self._forget(link)
 
     def _forget(self, link: _Link) -> None:
-        if not self._links.pop(link.number, None):
+        if not self._links.pop(link.number, None) and link in self._expiry:
             self._halves = {nonce: half for nonce, half in self._halves.items() if half is not link}
         self._expiry.pop(link, None)
         for wire in filter(None, (link.lifeline, link.mail)):

@@ -167,14 +167,14 @@ class Session:
             return
         if self.behind:
             self._observer.resumed()
-        # Before the events, which close broken links. The kernel answers during a pause, too.
-        for link in member.timed_links:
-            member.renew(link, time.monotonic() - links.quiet_for(link, even_if_ended=True))
+        self._renew()
         for link, what in links.events(ready, time.monotonic()):
             if what is None:
                 node.opened(link, time.monotonic())
             elif isinstance(what, str):
-                node.lost(link, what, time.monotonic())
+                if link in member.timed_links:  # It may be newer than this step.
+                    self._renew()
+                node.lost(link, what, time.monotonic(), links.last_contact(link))
             else:
                 age = links.mail_age(link) if self.behind else 0.0
                 node.received(link, what, time.monotonic(), age)
@@ -191,6 +191,12 @@ class Session:
             sent.put(None)
         node.awake = self._awake = began
         self._wakes_at = min(node.due(), now + _TICK)
+
+    def _renew(self) -> None:
+        """Asks the kernel, which answers and is answered during a pause too."""
+        member, links = self._node.member, self._links
+        for link in member.timed_links:
+            member.renew(link, links.last_answer(link), links.last_contact(link))
 
     def _make_up_for_suspension(self) -> int:
         """Puts deadlines back, and asks to be confirmed. Returns how many there have been."""

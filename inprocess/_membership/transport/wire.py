@@ -2,16 +2,28 @@
 
 import contextlib
 import errno
-import math
 import select
 import socket
 import struct
+import time
+from typing import NamedTuple
 
 from inprocess._membership.protocol.messages import Break
+from inprocess._membership.protocol.timing import PROBE
 
 _LONGEST_USER_TIMEOUT = 2**31 - 1
-_TCP_INFO = struct.Struct("B51xII")  # tcpi_state, tcpi_last_data_recv and tcpi_last_ack_recv
+_TCP_INFO = struct.Struct("B23xI24xII80xI")
 _ESTABLISHED = 1
+
+
+class _Info(NamedTuple):
+    """Fields of Linux's `tcp_info`. Ages are in milliseconds."""
+
+    state: int
+    unacked: int
+    last_data_recv: int
+    last_ack_recv: int
+    segs_in: int
 
 
 class Wire:
@@ -28,6 +40,7 @@ class Wire:
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._watching = select.EPOLLIN
         self._error: int | None = None
+        self._segments, self._arrived = 0, time.monotonic()
 
     def watch(self) -> None:
         self._poller.register(self.fd, self._watching)
@@ -41,24 +54,38 @@ class Wire:
         """Has the kernel find a silent host, however busy Python is at either end."""
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
-            (socket.TCP_KEEPIDLE, 1),
-            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_KEEPIDLE, PROBE),
+            (socket.TCP_KEEPINTVL, PROBE),
             (socket.TCP_USER_TIMEOUT, int(min(silence * 1000, _LONGEST_USER_TIMEOUT))),
         ):
             self._sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
-    def quiet_for(self, even_if_ended: bool) -> float:
-        """Seconds since the other end's kernel last acknowledged anything."""
-        state, _, milliseconds = self._info()
-        return milliseconds / 1000 if state == _ESTABLISHED or even_if_ended else math.inf
+    @property
+    def established(self) -> bool:
+        return self._info().state == _ESTABLISHED
+
+    def last_answer(self) -> float:
+        """When the other end's kernel last acknowledged anything."""
+        return time.monotonic() - self._info().last_ack_recv / 1000
+
+    def last_contact(self) -> float:
+        """A time such that the other end's last answer from here came within `SKEW` after it.
+
+        The kernel counts the other end's probes but does not time them, so they date from the first
+        call that sees them. Data that is still being sent may arrive there at any time.
+        """
+        info, now = self._info(), time.monotonic()
+        if info.segs_in != self._segments or (info.unacked and info.state == _ESTABLISHED):
+            self._segments, self._arrived = info.segs_in, now
+        return max(now - info.last_ack_recv / 1000, self._arrived - PROBE)
 
     def data_age(self) -> float:
         """Seconds since the last data arrived, however recently it was read."""
-        return self._info()[1] / 1000
+        return self._info().last_data_recv / 1000
 
-    def _info(self) -> tuple[int, ...]:
+    def _info(self) -> _Info:
         info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        return _TCP_INFO.unpack(info)
+        return _Info._make(_TCP_INFO.unpack(info))
 
     def write(self, data: bytes = b"") -> None:
         """Sends what it can; the rest goes when this is called again."""
