@@ -172,12 +172,12 @@ class Session:
             if what is None:
                 node.opened(link, time.monotonic())
             elif isinstance(what, str):
-                if link in member.timed_links:  # It may be newer than this step.
-                    self._renew()
-                node.lost(link, what, time.monotonic(), links.last_contact(link))
+                self._lose(link, what)
             else:
                 age = links.mail_age(link) if self.behind else 0.0
                 node.received(link, what, time.monotonic(), age)
+                if isinstance(what, m.Hello):  # A lease now depends on this link.
+                    self._renew()
         said = [self._inbox.get() for _ in range(self._inbox.qsize())]
         for message, _ in said:
             node.say(message, time.monotonic())
@@ -197,6 +197,15 @@ class Session:
         member, links = self._node.member, self._links
         for link in member.timed_links:
             member.renew(link, links.last_answer(link), links.last_contact(link))
+
+    def _lose(self, link: int, how: m.Break) -> None:
+        """A lifeline that still stands goes on answering until it is dropped."""
+        links = self._links
+        if link in self._node.member.timed_links:  # It may be newer than this step.
+            self._renew()
+        contact = math.inf if links.is_established(link) else links.last_contact(link)
+        links.drop(link)
+        self._node.lost(link, how, now := time.monotonic(), min(contact, now))
 
     def _make_up_for_suspension(self) -> int:
         """Puts deadlines back, and asks to be confirmed. Returns how many there have been."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import select
 import socket
 import struct
@@ -40,7 +41,8 @@ class Wire:
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._watching = select.EPOLLIN
         self._error: int | None = None
-        self._segments, self._arrived = 0, time.monotonic()
+        self._segments, self._sending = 0, False
+        self._answered, self._arrived = -math.inf, time.monotonic()
 
     def watch(self) -> None:
         self._poller.register(self.fd, self._watching)
@@ -65,8 +67,9 @@ class Wire:
         return self._info().state == _ESTABLISHED
 
     def last_answer(self) -> float:
-        """When the other end's kernel last acknowledged anything."""
-        return time.monotonic() - self._info().last_ack_recv / 1000
+        """When the other end's kernel last acknowledged anything. A pause in here reads early."""
+        self._answered = max(self._answered, time.monotonic() - self._info().last_ack_recv / 1000)
+        return self._answered
 
     def last_contact(self) -> float:
         """A time such that the other end's last answer from here came within `SKEW` after it.
@@ -75,7 +78,8 @@ class Wire:
         call that sees them. Data that is still being sent may arrive there at any time.
         """
         info, now = self._info(), time.monotonic()
-        if info.segs_in != self._segments or (info.unacked and info.state == _ESTABLISHED):
+        was_sending, self._sending = self._sending, info.unacked > 0 and info.state == _ESTABLISHED
+        if info.segs_in != self._segments or self._sending or was_sending:
             self._segments, self._arrived = info.segs_in, now
         return max(now - info.last_ack_recv / 1000, self._arrived - PROBE)
 
