@@ -47,16 +47,20 @@ def test_promises_hold(family, share):
     assert first_failure(family, int(SEEDS[family] * share)) is None
 
 
-def test_a_coordinator_that_leads_for_a_moment_does_not_prolong_the_wait_for_a_silent_host():
-    scenarios.hosts_one_by_one(30312)
-
-
 def test_a_monitor_that_a_withdrawing_candidate_resets_is_dialled_again():
     scenarios.hosts_one_by_one(50222)
 
 
 def test_a_rival_that_only_a_dead_rank_knew_of_is_waited_out():
-    scenarios.splits_in_a_row(40436)
+    """Rank 0 leads 1 and 2. Rank 2 leaves unnoticed, leads the rest, and dies."""
+    world = running(range(6))
+    world.unwinding = lambda process: 100 if process.rank == 1 else 0
+    world.split([0, 1], others=[3, 4, 5])
+    world.run_for(9)
+    world.split([2], "outbound reject", [0, 1])
+    world.run(until=lambda: world.processes[5].node.member.leader == world.processes[2].peer)
+    world.processes[2].exit("killed")
+    assert world.finish() == [3, 4, 5]
 
 
 def test_leases_from_a_rival_that_died_before_it_was_missed_are_waited_out():
@@ -303,12 +307,17 @@ def test_mate_on_a_host_that_is_cut_off_still_has_time_to_search(timing):
     assert mate.search.deadline - world.clock.now >= timing.search
 
 
-def test_rival_that_leads_for_a_moment_does_not_lengthen_the_wait():
+@pytest.mark.parametrize("monitored", [False, True])
+def test_rival_that_leads_for_a_moment_does_not_lengthen_the_wait(monitored):
     world = running([0, 1, 2, 3, 4], timing=DEFAULTS)
     began = world.clock.now
     world.split([0])
     world.run(until=lambda: any(p.node.member.leader == p.peer for p in world.processes[1:]))
     rival = next(p for p in world.processes[1:] if p.node.member.leader == p.peer)
+    if monitored:  # It sends the contacts, on which the successors dial it.
+        rival.node.coordinator._send_contacts()
+        world.run_for(1)
+        assert rival.node.member.monitored.links
     for end in list(rival.ends.values()):
         world.network.send(end.other, "reset")
         world.network.send(end, "reset")
