@@ -50,7 +50,8 @@ def call_within(fn: Callable[[], T], timeout: float | None, what: str, *, fair: 
     # Not `join`: interrupted, it can mark a thread that still runs as ended.
     while not done.acquire(timeout=_SLICE):
         before, looked = looked, clock.now()
-        left -= min(looked - before, 2 * _SLICE if fair else math.inf)
+        if not fair or looked - before < 2 * _SLICE:
+            left -= looked - before
         if left <= 0:
             raise TimeoutError(f"{what} did not finish within {timeout:g} s.")
     if errors:

@@ -119,14 +119,14 @@ def test_probe_with_no_answer_takes_three_in_a_row(nvml, how):
 
 def test_function_that_holds_the_gil_is_not_held_against_a_probe():
     def look():
-        for _ in range(5):
+        for _ in range(30):  # Each must win the GIL back.
             time.sleep(0.001)
         return "fine"
 
     found = []
     (thread := threading.Thread(target=lambda: found.append(Probe("GPU", look, 0.5)()))).start()
     while thread.is_alive():
-        ctypes.PyDLL(None).usleep(150_000)
+        ctypes.PyDLL(None).usleep(60_000)
     assert found == ["fine"]
 
 
