@@ -1,6 +1,7 @@
 """One attempt on one worker: how it is run, and what its end means."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,8 @@ class Attempt:
     _result: Any = None
     _exit: SystemExit | None = None
     _report: m.Report | None = None
+    reported_at: float = 0.0
+    """The report's durations end here, before the hooks that follow an attempt."""
 
     @property
     def error(self) -> BaseException | None:
@@ -83,6 +86,7 @@ class Attempt:
     def report(self) -> m.Report:
         """How the attempt went on this rank, for the coordinator."""
         if not self._report:
+            self.reported_at = time.monotonic()
             progress, stop = self.scope.progress, self._session.snapshot.stop
             first_step, step = self._reporter.steps(*progress.steps())
             self._report = msgspec.structs.replace(

@@ -80,7 +80,7 @@ class Membership:
             if self._session.snapshot.applying and (error := self._sickness()):
                 raise error
             self._keys = self._policy_keys(state, self._keys)
-            self._arrive(last.report() if last else m.Report())
+            self._arrive(last)
 
     def agree(self, last: Attempt | None) -> Agreed | None:
         """Waits for the next roster. Returns `None` if it turns out that all had returned."""
@@ -170,9 +170,11 @@ class Membership:
         """Whether this worker has arrived for a roster that the loop has yet to take."""
         return self._arrived or self._agreed is not None
 
-    def _arrive(self, report: m.Report) -> None:
+    def _arrive(self, last: Attempt | None) -> None:
         self._answered, self._arrived, self._agreed = self._session.snapshot.plan, True, None
-        self._session.say(m.Arrive(report, self._keys, time.monotonic()))
+        report = last.report() if last else m.Report()
+        left_at = last.reported_at if last else time.monotonic()
+        self._session.say(m.Arrive(report, self._keys, left_at, time.monotonic() - left_at))
 
     def _await_roster(self, timeout: float = math.inf) -> Agreed | None:
         while news := self._session.wait(functools.partial(_news, self._answered), timeout):
@@ -197,7 +199,7 @@ class Membership:
                         self._session.say(m.Extend(UNLIMITED))
                         break
                 elif self.ends(_GLANCE) and not self.verdict:
-                    self._arrive(m.Report())
+                    self._arrive(None)
         needed()
 
     def _obey_verdict(self, last: Attempt | None) -> None:

@@ -56,6 +56,7 @@ def test_phases_cover_the_time_from_one_step_to_the_next(jobs, fault):
         3,
         rank_assignment=[FillGaps(), MaxActiveWorldSize(2)],
         initialize=lambda state: time.sleep(PAUSES["agreeing"] * state.iteration),
+        finalize=lambda state: time.sleep(0 if state.active_rank is None else 0.2),
         journal_dir=jobs._folder / "journal",
         soft_timeout=3 if fault is freeze else 30,
         hard_timeout=4 if fault is freeze else 60,

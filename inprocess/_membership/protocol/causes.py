@@ -77,6 +77,8 @@ class FaultAnalysis:
         self.stopped_at = min((at - report.unwinding for at, report in left), default=math.inf)
         progressed = [at - r.unwinding - r.idle for at, r in left if r.idle is not None]
         idle = self.stopped_at - statistics.median_high(progressed) if progressed else 0.0
+        # A report that was slow to arrive shifts the times above, but not a rank's own measure.
+        idle = max(idle, min((r.idle for r in reports if r.idle is not None), default=0.0))
         noticing = max(idle, self.unnoticed, *(report.unnoticed for report in reports))
         aborting = max((at - self.stopped_at for at, _ in left), default=0.0)
         return noticing, aborting, any(report.has_optimizer for report in reports)

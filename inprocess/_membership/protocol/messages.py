@@ -261,9 +261,9 @@ class Arrive(Message, frozen=True):
     report: Report
     keys: Keys
     at: float = 0.0
-    """When, by the sender's clock."""
+    """When it left, by the sender's clock."""
     waited: float = 0.0
-    """For how long since then the sender has looked for a coordinator."""
+    """For how long since then the sender has run hooks, or looked for a coordinator."""
 
 
 class Ready(Message, frozen=True):
