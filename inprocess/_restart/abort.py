@@ -109,5 +109,7 @@ class AttemptAbortHandler(AbortHandler):
             name = f"{self._job}.{me.host}.attempt{self._state.iteration}.txt"
             sharers = sum(mate.host == me.host for mate in news.mates)
             self._extension.unprotect(+1)
+            # The others must be asked to dump before this rank's abort ends their waits.
+            self._session.wait(lambda later: later.stop, dump.capture_timeout)
             stacks.dump(dump, name, str(me), max(sharers, 1))
             self._extension.unprotect(-1)
