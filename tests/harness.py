@@ -8,10 +8,10 @@ import gc
 import json
 import logging
 import os
-import random
 import signal
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,12 +23,15 @@ import inprocess
 
 SHORT = {"soft_timeout": 1.5, "hard_timeout": 4, "termination_grace_time": 1}
 LIMIT = 60
+_PORTS_TAKEN = Path(tempfile.gettempdir(), f"inprocess-test-ports-{os.getuid()}")
 
 
 def free_port():
-    """Below the ephemeral range, so that no connection takes it meanwhile."""
+    """Below the ephemeral range and taken in turn, so that nothing else takes it meanwhile."""
     while True:
-        port = random.SystemRandom().randrange(20000, 30000)
+        with open(_PORTS_TAKEN, "ab", buffering=0) as tally:
+            tally.write(b".")
+            port = 20000 + tally.tell() % 10000
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -35,7 +35,12 @@ def names(job, rank):
 
 
 def test_order_of_hooks_on_active_ranks_and_spares(run):
-    job = run(usual(throw), hooks=recording, rank_assignment=MaxActiveWorldSize(2))
+    def train(me, call):
+        # Nobody waits for a spare, which skips the hooks of an attempt that has ended.
+        me.await_event("hook", 2 + 2 * call.iteration, who=2, name="health_check")
+        usual(throw)(me, call)
+
+    job = run(train, hooks=recording, rank_assignment=MaxActiveWorldSize(2))
     start = ["initialize", "health_check"]
     for rank in range(3):
         assert names(job, rank) == [

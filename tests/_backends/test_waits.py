@@ -82,13 +82,13 @@ def test_connection_that_comes_after_the_abort(run):
 
 
 def dies_mid_transfer(me, call):
-    """Rank 1 stops once the transfer is under way, and dies while rank 0 waits for the rest."""
+    """Rank 1 is killed once the transfer is under way, and rank 0 waits for the rest."""
     me.up(call)
     if call.iteration == 0:
+        pid = me.await_event("up", who=1)["pid"]
         tensor = torch.full([256 * MB], me.rank, dtype=torch.uint8)
         work = dist.broadcast(tensor, 1, async_op=True)
         if me.rank == 0:
-            pid = me.await_event("up", who=1)["pid"]
             while not tensor[0]:
                 pass
             os.kill(pid, signal.SIGKILL)

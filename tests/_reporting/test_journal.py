@@ -13,7 +13,7 @@ from inprocess._reporting.records import Reader
 from inprocess.exception import RestartAbort
 from inprocess.rank_assignment import MaxActiveWorldSize
 from inprocess.state import Outage
-from tests.harness import SHORT, die, throw, usual
+from tests.harness import SHORT, die, throw, until, usual
 
 
 def on_hosts(rank):
@@ -25,6 +25,9 @@ def test_record_of_each_attempt_is_whole_across_coordinators(run, tmp_path):
         me.up(call)
         for step in range(2 * call.iteration, 2 * call.iteration + 5):
             call.ping(step)
+        if (me.rank, call.iteration) == (0, 1):  # It is about to die, with whatever is unwritten.
+            me.await_event("record", 5)
+            until(lambda: any('"recovered"' in f.read_text() for f in (tmp_path / "j").iterdir()))
         dist.barrier()
         for iteration, strike in enumerate([(throw, 2), (die, 0), (lambda: time.sleep(600), 3)]):
             me.strike(call, *strike, iteration=iteration)

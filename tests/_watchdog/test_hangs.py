@@ -224,7 +224,7 @@ def test_rank_that_never_returns_is_left_out_at_completion_timeout(run, victim):
         me.up(call)
         me.strike(call, sleep, victim)
 
-    job = run(train, completion_timeout=1, **NO_WATCHDOG)
+    job = run(train, completion_timeout=1, soft_timeout=None, hard_timeout=None)
     assert job.completed([rank for rank in range(3) if rank != victim])
     assert "did not return within completion_timeout (1 s)" in job.last["description"]
     assert job.raised[victim].startswith("RankDiscarded")

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.monitor_thread import RankShouldRestart
-from tests.harness import SHORT, die, throw
+from tests.harness import SHORT, die, throw, until
 
 NEVER_KILL = {"soft_timeout": None, "hard_timeout": None}
 
@@ -62,10 +62,10 @@ def blocking(me):
     me.log("blocking", iteration=0)
 
 
-def aborted(me):
-    """Returns once the fault is known here, by the abort hook of rank 1 or of this rank."""
+def aborted(me, call):
+    """Returns once the fault is known here, and an interrupt has had time to land."""
     blocking(me)
-    me.await_event("aborting")
+    until(lambda: call._services.gate.stopping)
     time.sleep(0.2)
 
 
@@ -158,7 +158,7 @@ def test_import_is_not_interrupted(run, tmp_path):
 
     def does(me, call):
         sys.path.append(str(tmp_path))
-        sys.modules["builtins"].midway = lambda: aborted(me)
+        sys.modules["builtins"].midway = lambda: aborted(me, call)
         try:
             importlib.import_module("slow_module")
             time.sleep(3600)
@@ -175,7 +175,7 @@ def test_atomic_block_finishes_before_the_abort_and_the_next_is_refused(run, thr
     def write(me, call):
         try:
             with call.atomic():
-                aborted(me)
+                aborted(me, call)
                 with call.atomic():
                     me.log("written")
             with call.atomic():

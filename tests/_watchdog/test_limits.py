@@ -158,12 +158,15 @@ def test_soft_timeout_stands_in_during_warm_up(run, set_to, steps):
     def train(me, call):
         if set_to is not None:
             call.timeouts.num_warmup_iterations = set_to
-        while call.iteration < 2:
-            in_section(call, "step", lambda: time.sleep(0.5))
+        if call.iteration:
+            me.log("ended", why=call.last_restart.description)
+        for seconds in [*[0.5] * steps, 3600] if call.iteration < 2 else ():
+            in_section(call, "step", lambda seconds=seconds: time.sleep(seconds))
             me.log("step")
 
     job = run(train, size=1, rank_section_timeouts="step:0.2", num_warmup_iterations=2)
     assert len(job.events("step")) == 2 * steps
+    assert ["section 'step'" in event["why"] for event in job.events("ended")] == [True, True]
 
 
 @pytest.mark.parametrize("skip", [True, False])

@@ -32,8 +32,8 @@ def resume(job, ranks, gap=0.0):
         time.sleep(gap)
 
 
-@pytest.mark.parametrize("limits", [{}, {"rank_heartbeat_timeout": 1}])
-def test_job_goes_on_with_no_restart_and_its_clocks_run_again(jobs, limits):
+@pytest.mark.parametrize("limit", ["soft_timeout", "rank_heartbeat_timeout", "hard_timeout"])
+def test_job_goes_on_with_no_restart_and_its_clocks_run_again(jobs, limit):
     def train(me, call):
         me.up(call)
         while me.rank == 0 and not me.events("continued"):
@@ -45,14 +45,20 @@ def test_job_goes_on_with_no_restart_and_its_clocks_run_again(jobs, limits):
         me.log("through", iteration=call.iteration)
         time.sleep(0 if call.iteration else 3600)
 
-    job = jobs.wrap(train, size=2, **TIMEOUTS | limits | {"soft_timeout": 1.9})
+    options = {"soft_timeout": None, "hard_timeout": None, "barrier_timeout": 2}
+    job = jobs.wrap(train, size=2, **options | {limit: 2})
     job.await_event("up", 2)
     suspend(job, [0, 1])
     time.sleep(3)
     job.log("continued")
     resume(job, [1, 0], 0.3)
-    assert job.wait().completed([0, 1])
-    assert [event["iteration"] for event in job.events("through")] == [0, 0, 1, 1]
+    through = [event["iteration"] for event in job.wait().events("through")]
+    if limit == "hard_timeout":
+        assert through[:2] == [0, 0]
+        assert -signal.SIGKILL in job.codes.values()
+    else:
+        assert through == [0, 0, 1, 1]
+        assert job.completed([0, 1])
 
 
 def test_job_goes_on_when_it_is_suspended_in_a_restart(jobs):
