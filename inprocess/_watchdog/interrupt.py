@@ -7,13 +7,15 @@ raises `RankShouldRestart`. Other threads cannot handle signals, so there the ex
 `PyThreadState_SetAsyncExc`, which waits for the next bytecode.
 
 The exception is held back where it would do harm: in an import, which it can poison for good; in
-the wrapper's own code; in a finalizer or logging, which would swallow it or keep a lock; and while
-the function is handling an exception, so that `finally` blocks finish. The sender keeps trying.
+the wrapper's own code; in a finalizer, a garbage collector's callback or logging, which would
+swallow it or keep a lock; and while the function is handling an exception, so that `finally` blocks
+finish. The sender keeps trying.
 """
 
 import _thread
 import contextlib
 import ctypes
+import gc
 import logging
 import operator
 import os
@@ -44,7 +46,7 @@ _CALLED_FROM_C = "_backends/nccl_init.py", "_backends/nccl2.py"
 _OWN = _paths("_watchdog/", "_membership/", "call.py", *_CALLED_FROM_C)
 _POLLING = _paths("_torch/stores.py", "_torch/store_hooks.py", *_CALLED_FROM_C)
 _IMPORTING = "<frozen importlib"
-_FINALIZERS = "weakref", "_weakrefset", "multiprocessing.util"
+_FINALIZERS = "weakref", "_weakrefset", "torch.utils.weak", "multiprocessing.util"
 """Their callbacks run as `__del__` does. What those call may block, and stays interruptible."""
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
@@ -297,8 +299,10 @@ def _is_import_or_compilation(file: str) -> bool:
 def _is_safe(stack: list[FrameType]) -> bool:
     if _is_own(stack) or stack[0].f_globals.get("__name__") in _FINALIZERS:
         return False
+    of_collector = [getattr(callback, "__code__", None) for callback in gc.callbacks]
     return not any(
         code.co_name == "__del__"
+        or code in of_collector
         or code.co_filename == logging.__file__
         or _is_import_or_compilation(code.co_filename)
         for code in (entry.f_code for entry in stack)

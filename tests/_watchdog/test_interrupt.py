@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing.util
 import os
@@ -147,6 +148,22 @@ def test_finalizer_is_not_interrupted(run, kind):
 
     def finalize_process(thing, callback, *args):
         multiprocessing.util.Finalize(thing, callback, args)
+
+    job = run(while_rank_0(does), size=2)
+    assert job.completed([0, 1])
+    assert "Exception ignored" not in job.output()
+
+
+def test_callback_of_the_garbage_collector_is_not_interrupted(run):
+    def does(me, call):
+        def callback(phase, info):
+            if waits:
+                waits.pop()(me, call)
+
+        waits = [aborted]
+        gc.callbacks.append(callback)
+        gc.collect(0)
+        time.sleep(3600)
 
     job = run(while_rank_0(does), size=2)
     assert job.completed([0, 1])
