@@ -68,6 +68,8 @@ class Attempt:
                     self._session.say(m.Fault())
                 return False
             self.cut_short = self._amend_exit(self._exit)
+            if self.cut_short and self._state.active_rank is None:  # Nobody waits for a spare.
+                raise
         if self._state.active_rank is not None and not self.scope.stopping:
             self._evidence.returned()
         return not self.scope.stopping

@@ -1,5 +1,6 @@
 """A job that a signal cut short does not exit 0."""
 
+import functools
 import os
 import signal
 import sys
@@ -58,10 +59,17 @@ def test_others_go_on_without_the_one_rank_that_was_terminated(run, victim, then
     assert (job.codes[victim], job.last["cause"]) == (143, ["loss", [victim]])
 
 
-def test_exit_from_the_handler_of_a_waiting_spare(jobs):
+@pytest.mark.parametrize("hook_takes", [0, 3600])
+def test_exit_from_the_handler_of_a_spare(jobs, hook_takes):
+    def initialize(me, state):
+        if state.active_rank is None:
+            me.log("initializing")
+            time.sleep(hook_takes)
+
     def main(me):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        wrapped(me, train, rank_assignment=MaxActiveWorldSize(1))
+        hook = functools.partial(initialize, me)
+        wrapped(me, train, rank_assignment=MaxActiveWorldSize(1), initialize=hook)
 
     def train(me, call):
         me.up(call)
@@ -69,6 +77,7 @@ def test_exit_from_the_handler_of_a_waiting_spare(jobs):
 
     job = jobs.spawn(main, 2)
     job.await_event("up")
+    job.await_event("initializing")
     job.signal(1, signal.SIGTERM)
     job.wait([1]).log("gone")
     assert job.wait().codes == {0: 0, 1: 143}
