@@ -1,6 +1,7 @@
 """What an attempt left behind: GPU memory and child processes."""
 
 import contextlib
+import functools
 import gc
 import logging
 import threading
@@ -38,8 +39,9 @@ class Leftovers(Participant):
     def await_gpu_memory(self) -> None:
         config = self._config
         deadline = time.monotonic() + config.gpu_memory_reclaim_timeout
+        threads = self._may_free()  # Before the memory, which one may free as it ends.
         while (held := self._in_use() - self._allocated) > config.gpu_memory_tolerance_mb * _MIB:
-            if not (threads := self._may_free()) or time.monotonic() >= deadline:
+            if not threads or time.monotonic() >= deadline:
                 running = (
                     f" Still running: {', '.join(t.name for t in threads)}." if threads else ""
                 )
@@ -50,7 +52,8 @@ class Leftovers(Participant):
                 )
                 return
             pause = min(deadline - time.monotonic(), config.gpu_memory_poll_interval)
-            poll(lambda: not all(thread.is_alive() for thread in threads), pause)
+            poll(functools.partial(_any_ended, threads), pause)
+            threads = self._may_free()
             gc.collect()
 
     def report_children(self) -> None:
@@ -75,3 +78,7 @@ class Leftovers(Participant):
     def _list_children(self) -> list[psutil.Process]:
         checked = self._config.check_remaining_processes
         return psutil.Process().children(recursive=True) if checked else []
+
+
+def _any_ended(threads: list[threading.Thread]) -> bool:
+    return not all(thread.is_alive() for thread in threads)
