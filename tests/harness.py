@@ -27,11 +27,11 @@ _PORTS_TAKEN = Path(tempfile.gettempdir(), f"inprocess-test-ports-{os.getuid()}"
 
 
 def free_port():
-    """Below the ephemeral range and taken in turn, so that nothing else takes it meanwhile."""
+    """The first of 25, below the ephemeral range and taken in turn, so that nobody else does."""
     while True:
         with open(_PORTS_TAKEN, "ab", buffering=0) as tally:
             tally.write(b".")
-            port = 20000 + tally.tell() % 10000
+            port = 20000 + 25 * tally.tell() % 10000
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -190,8 +190,9 @@ def test_drain_takes_a_host_out_at_a_safe_point_and_keeps_it_out(jobs):
 def test_preemption_stops_all_ranks_at_the_same_safe_point(jobs, signalled):
     cluster = Cluster(jobs, 4, rank_assignment=MaxActiveWorldSize(3), preemption_signal="TERM")
     cluster.await_attempt(0, 3)
-    for rank in signalled:
-        cluster.job.signal(rank, signal.SIGTERM)
+    for signum in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):  # One alone can end the job.
+        for rank in signalled:
+            cluster.job.signal(rank, signum)
     job = cluster.job.wait()
     assert job.completed([0, 1, 2], restarts=0, spares=[3])
     assert job.returned[0] == job.returned[1] == job.returned[2]

@@ -300,8 +300,10 @@ def read_only_while(flag, folder):
 
 def test_read_only_directory_spoils_neither_a_launch_nor_a_restart(run, folder, tmp_path):
     def at(me, call, step):
-        if (call.iteration, step, me.rank) == (0, 4, 1):
-            throw()
+        if (call.iteration, step) == (0, 4):
+            meet(me, call, "updated")
+            if me.rank:
+                throw()
         if step == 6:
             meet(me, call, "written")
             flag.unlink(missing_ok=True)

@@ -381,8 +381,15 @@ def test_drift_in_the_state_of_the_optimizer_is_outvoted(checked, journal):
 
 
 def test_drift_that_a_restart_finds_is_no_layout(run, journal):
-    plan = "bitflip:rank=1,step=2; exception:rank=0,step=4"
-    job = run(Course(), inject=plan, replica_check_interval=50, journal_dir=str(journal))
+    def spoil(me, call, memory, loader, loss):
+        if (call.iteration, memory.step) == (0, 4):
+            dist.barrier()  # Or the rank that drifted may miss the update, and be sent the state.
+            if me.rank == 0:
+                throw()
+        return loss
+
+    plan = "bitflip:rank=1,step=2"
+    job = run(Course(spoil=spoil), inject=plan, replica_check_interval=50, journal_dir=str(journal))
     assert weights(job)
     assert verdicts(journal) == [("drift", 4, [1])]
 

@@ -103,8 +103,8 @@ def test_spares_alone_do_not_start_again_from_step_0(run):
 
 
 def test_world_shrinks_to_one_rank(run):
-    faults = Fault("backward", die, (0,), step=2), Fault("forward", die, (2,), step=4, attempt=1)
-    job = run(QUIET.but(*faults), 3)
+    second = Fault("forward", die, (2,), step=4, attempt=1, peers=1)
+    job = run(QUIET.but(Fault("backward", die, (0,), step=2), second), 3)
     assert resumed(job) == [2, 4]
     assert_close(results(job), expected(run, QUIET, 2))
 

@@ -24,8 +24,12 @@ def test_ranks_agree_on_auto_when_the_copies_of_one_are_slow(run, monkeypatch):
             time.sleep(0.2 * (me.rank == 0))
             send(replicator, snapshot, *arguments)
 
+        def strike():
+            me.await_event("sent", 2, step=1)
+            die()
+
         monkeypatch.setattr(Replicator, "send", slow_send)
-        return training.but(Fault("backward", die, step=4), every="auto")(me, call)
+        return training.but(Fault("backward", strike, step=4), every="auto")(me, call)
 
     training, send = Training("fsdp", noisy=True), Replicator.send
     job = run(train, 3, **with_spares(2))

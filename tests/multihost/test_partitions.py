@@ -163,6 +163,7 @@ def test_rank_that_returns_after_eviction_runs_nothing_and_ends_nothing(start, h
         trains(me, call)
 
     job = start([0, 1, 2], train)
+    job.await_event("ran")
     job.signal(2, signal.SIGSTOP)
     hosts.split([2])
     job.await_event("up", 2, iteration=1)

@@ -78,6 +78,8 @@ def launch(jobs, stack, faults=(), keeps=True, size=None, active=2, wrapper=None
                 me.log("forward", step=step, iteration=call.iteration)
             for planned in faults[call.iteration :][:1]:
                 if planned[:3] == (moment, step, me.rank):
+                    if moment == "forward" and planned[3] is die:  # Once the step before is safe.
+                        me.await_event("forward", active, step=step, iteration=call.iteration)
                     me.log("fault", step=step)
                     planned[3]()
 
