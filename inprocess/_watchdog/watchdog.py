@@ -4,6 +4,7 @@ It does nothing that can block: no store call, logging, abort or hook.
 """
 
 import contextlib
+import faulthandler
 import math
 import os
 import select
@@ -68,6 +69,8 @@ class Watchdog:
         self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []
         self._stacks: Timer | None = None
+        self._printed_for = -math.inf
+        """The time of the kill ahead of which the stacks have been printed."""
         self._can_print = True
         """Printing stacks to a full pipe would block this thread, and so get the rank killed."""
 
@@ -250,8 +253,11 @@ class Watchdog:
         # A tick is added because the rank may go on making progress until just before the next.
         for kernel_timer, delay in self._timers:
             kernel_timer.set(kill + tick + delay)
-        if self._stacks:  # It goes off only if this thread is kept from running.
-            self._stacks.set(min(max(stall, now) + 1 + tick, kill) if self._can_print else math.inf)
+        if self._stacks:
+            # It can crash while Python runs, so it goes off only if this thread is long held up.
+            far = kill > now + min(1 + tick, self.hard / 2)
+            at = min(max(stall, now) + 1 + tick, kill if far else math.inf)
+            self._stacks.set(at if self._can_print else math.inf)
         if now + tick < self._next_tick:
             self._next_tick = now
             os.write(self.ring, b"\0")
@@ -310,8 +316,11 @@ class Watchdog:
             if self.debugging != self._interrupter.in_debugger():
                 self.debugging = not self.debugging
                 self._restart(now)
-            stall = self._push(now)
-            self._next_tick = min(now + self._tick(), stall if stall > now else math.inf)
+            stall, kill = self._push(now), self._deadlines(now)[1]
+            self._next_tick = min(at for at in (now + self._tick(), stall, kill) if at > now)
+        if self._printed_for < kill <= now and self._can_print:
+            self._printed_for = kill
+            faulthandler.dump_traceback(2)
         if ran:
             self._ctrl_c_at = math.inf
         elif now >= self._ctrl_c_at:  # Blocked in C++, where no KeyboardInterrupt reaches it.

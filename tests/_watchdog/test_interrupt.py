@@ -278,6 +278,21 @@ def test_sigint_for_a_forked_child_is_not_ctrl_c(run):
     assert run(train, size=1).returned == {0: 0}
 
 
+def test_stacks_before_a_kill_are_printed_with_the_gil_while_other_threads_run(run):
+    """Without it, a frame can go as it is read, and the process then crashes."""
+
+    def train(me, call):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        with call.atomic():
+            time.sleep(3600)
+
+    job = run(train, size=1, rank_termination_signal="SIGTERM", **SHORT)
+    assert job.codes[0] == -signal.SIGKILL
+    (stacks,) = job.output().split("Current thread")[1:]
+    assert stacks.splitlines()[1].endswith(" in _check")
+    assert " in train" in stacks
+
+
 def test_rank_that_hangs_in_an_atomic_block_is_killed_though_it_was_covered(run):
     def train(me, call):
         me.up(call)
