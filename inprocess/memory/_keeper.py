@@ -83,7 +83,7 @@ class MemoryKeeper(Participant):
         if is_sharded:
             options = attrs.evolve(options, layout=Layout(tp=placement.size))
         checks = self._config.check_numerics or self._config.replica_check_interval
-        if placement.restarts or options.checkpoint_dir or checks:
+        if placement.restarts or options.checkpoint_dir or (checks and not call.warming_up):
             placement.check(options.layout)
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
