@@ -58,8 +58,7 @@ class Evidence:
             self._doing = "waiting"
         elif self._doing == "nothing":
             self._doing = "work"
-        frames = ((frame, frame.f_lineno) for frame in stack)
-        self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
+        self._where = stacks.summary((frame, frame.f_lineno) for frame in stack)
 
     def failed(self, error: BaseException) -> None:
         """Notes a fault that was reported before the function raised anything."""
@@ -87,8 +86,7 @@ class Evidence:
         secondary, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
         if broke:  # It may have been seen only afterwards, in some handler.
             self._doing = "waiting"
-            frames = reversed(list(traceback.walk_tb(secondary.__traceback__)))
-            self._where = traceback.StackSummary.extract(frames, lookup_lines=False)
+            self._where = stacks.summary(traceback.walk_tb(secondary.__traceback__))[::-1]
         if first > 0:
             self.kind, self.error = "late", chain[first - 1]
         elif broke:

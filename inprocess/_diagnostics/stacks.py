@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 
@@ -22,6 +22,14 @@ from inprocess._torch import flight_recorder
 from inprocess.config import TimeoutDumpConfig
 
 _CUT = b"\n[cut at max_capture_bytes]\n"
+
+
+def summary(frames: Iterable[tuple[FrameType, int]]) -> list[traceback.FrameSummary]:
+    """These frames at these lines. Unlike `StackSummary.extract`, it touches no file."""
+    return [
+        traceback.FrameSummary(f.f_code.co_filename, line, f.f_code.co_name, lookup_line=False)
+        for f, line in frames
+    ]
 
 
 def place(frames: Sequence[traceback.FrameSummary]) -> str:
