@@ -1,12 +1,15 @@
 """Process groups that talk to nobody, for a spare that warms up."""
 
-from typing import Any
+import re
+import weakref
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from inprocess._torch.patches import Patches
+from inprocess.exception import RestartError
 
 _NATIVE: Any = torch._C._distributed_c10d
 
@@ -21,6 +24,7 @@ class SilentGroup(dist.ProcessGroup):
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), kind, fake)
         self._set_group_name(name)
+        _made.add(self)
 
     def allreduce(self, tensors: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """DDP waits for a future, which the work of torch's fake back end lacks."""
@@ -34,6 +38,28 @@ class SilentGroup(dist.ProcessGroup):
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RestartError(
+        "This process group was made in a spare's warm-up, and talks to nobody. Build what holds "
+        "it anew in each attempt."
+    )
+
+
+_COLLECTIVES = re.compile("_?(all|reduce|broadcast|gather|scatter|send|recv|(monitored_)?barrier)")
+_EndedGroup = type(
+    "EndedGroup",
+    (SilentGroup,),
+    dict.fromkeys(filter(_COLLECTIVES.match, dir(dist.ProcessGroup)), _refuse),
+)
+_made: "weakref.WeakSet[SilentGroup]" = weakref.WeakSet()
+
+
+def end_all() -> None:
+    """Has those that outlive the warm-up, as in a cached model, refuse every collective."""
+    while _made:
+        _made.pop().__class__ = _EndedGroup
 
 
 def install(patches: Patches) -> None:

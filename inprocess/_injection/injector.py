@@ -23,6 +23,7 @@ from inprocess._reporting.reporter import Reporter
 from inprocess._text.fault_plan import NUMERIC, Fault, parse
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.compose import Step
+from inprocess.config import PREFIX
 from inprocess.exception import HealthCheckError
 from inprocess.health_check._monitor import Monitor
 from inprocess.state import State
@@ -31,7 +32,7 @@ _log = logging.getLogger("inprocess")
 _FROM_ANY_THREAD = {*faults.SIGNALS, "segfault", "health", *NUMERIC}
 _FATAL = {"kill", "term", "stop", "segfault", "abort", "gil"}
 _fired: dict[int, set[str]] = {}
-"""By pid. A fault fires once, also in a script with several wrapped calls."""
+"""By pid. The environment's plan is for the whole script, however many wrapped calls it has."""
 
 
 class Injector:
@@ -43,7 +44,8 @@ class Injector:
         gpu = [fault for fault in planned if fault.kind.startswith("gpu")]
         if gpu and not torch.cuda.is_available():
             raise ValueError(f"inject={gpu[0].text!r}: there is no GPU.")
-        self._fired = _fired.setdefault(os.getpid(), set())
+        is_of_script = bool(os.environ.get(f"{PREFIX}INJECT", "").strip())
+        self._fired = _fired.setdefault(os.getpid(), set()) if is_of_script else set()
         self._faults = [fault for fault in planned if fault.rank in (None, self._me)]
         self._due: list[Fault] = []
         """These wait for the function's thread."""

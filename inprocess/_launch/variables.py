@@ -9,6 +9,13 @@ from inprocess._text.values import whole_number
 
 MOST_RANKS = 1 << 20
 
+OF_AN_ATTEMPT = (
+    *("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    "CUDA_VISIBLE_DEVICES",
+)
+"""The variables that may change from one attempt to the next."""
+
 # What `inprocess run` tells its ranks.
 STATUS_FILE = "_INPROCESS_STANDING_FILE"
 KEPT = "_INPROCESS_KEPT"

@@ -30,6 +30,7 @@ from inprocess._torch.ddp import DdpWrappers
 from inprocess._torch.device import Device
 from inprocess._torch.lightning import extend_devices
 from inprocess._torch.loaders import Loaders
+from inprocess._torch.meshes import Meshes
 from inprocess._torch.modes import Modes
 from inprocess._torch.patches import Patches
 from inprocess._torch.quiet import Quiet
@@ -123,6 +124,7 @@ class Resources:
             Loaders(patches, lambda: interrupter.inside),
             settings,
             self.termination,
+            Meshes(patches),
             resets,  # Torch's caches, and the frameworks'.
             CompiledCode(patches, stack),
             self.handover,

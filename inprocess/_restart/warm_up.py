@@ -108,6 +108,7 @@ class WarmUp:
             stack.callback(patches.undo)
             ReadOnlyFiles(patches)
             silent.install(patches)
+            stack.callback(silent.end_all)
             isolation.install(patches, server.port)
             call = self._call_wrapper(state, scope, store, stack)
             self._end_at_first_step(call, scope, stack)

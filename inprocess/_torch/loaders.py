@@ -1,15 +1,20 @@
 """DataLoaders under the wrapper: their workers end with the attempt that they served."""
 
+import contextlib
 import itertools
+import os
+import shutil
 import weakref
 from collections.abc import Callable
-from multiprocessing import spawn
+from multiprocessing import current_process, spawn
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
 from torch.utils.data import _utils, dataloader
 
 from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._launch import variables
 from inprocess._os.environment import InheritedVariables
 from inprocess._torch.patches import Patches
 from inprocess.exception import RestartAbort
@@ -25,6 +30,8 @@ class Loaders(Participant):
     def __init__(self, patches: Patches, in_user_code: Callable[[], bool]) -> None:
         self._aborting, self._in_user_code = False, in_user_code
         self._closing: dict[int, list[BaseProcess]] = {}
+        self._folders: set[str] = set()
+        """The temporary folders of workers that were ended before they could remove them."""
         self._iterators: weakref.WeakKeyDictionary[Any, weakref.ref[Any]]
         self._iterators = weakref.WeakKeyDictionary()
         self._first_world_size = self._world_size = 0
@@ -44,7 +51,7 @@ class Loaders(Participant):
     def abort(self, devices: bool) -> bool:
         self._aborting = True
         for worker in itertools.chain(*list(self._closing.values())):
-            worker.terminate()
+            self._terminate(worker)
         return False
 
     def release(self, aborted: bool) -> None:
@@ -55,6 +62,8 @@ class Loaders(Participant):
                 if (loader := owner()) is not None and loader._iterator is iterator:
                     loader._iterator = None
         self._iterators.clear()
+        while self._folders:
+            shutil.rmtree(self._folders.pop(), ignore_errors=True)
         self._aborting = False
 
     def _start(self, wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:
@@ -66,10 +75,21 @@ class Loaders(Participant):
         workers = self._closing[id(iterator)] = getattr(iterator, "_workers", [])
         try:
             for worker in workers if self._aborting else ():
-                worker.terminate()
+                self._terminate(worker)
             wrapped()
         finally:
             del self._closing[id(iterator)]
+
+    def _terminate(self, worker: BaseProcess) -> None:
+        """Each worker makes a folder for the socket over which it hands its tensors over."""
+        with contextlib.suppress(psutil.Error):
+            sockets = (
+                psutil.Process(worker.pid).net_connections("unix") if worker.is_alive() else ()
+            )
+            folders = {os.path.dirname(str(socket.laddr)) for socket in sockets}
+            parents = vars(current_process())["_config"].get("tempdir")  # A worker shares that.
+            self._folders |= {f for f in folders - {parents} if os.path.basename(f)[:5] == "pymp-"}
+        worker.terminate()
 
     def _check_workers(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
         """Torch's SIGCHLD handler raises wherever the main thread is, the wrapper included."""
@@ -96,5 +116,4 @@ class Loaders(Participant):
 
 def _pass_placement_on(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """A fork server's children would get the variables of the attempt in which it was started."""
-    placement = InheritedVariables("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    return wrapped(*args, **kwargs) | {"inprocess": placement}
+    return wrapped(*args, **kwargs) | {"inprocess": InheritedVariables(*variables.OF_AN_ATTEMPT)}

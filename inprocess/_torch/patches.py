@@ -32,10 +32,15 @@ class Patches:
             return hook(wrapped, instance, args, kwargs)
 
         try:
-            patch = wrapt.FunctionWrapper(inspect.getattr_static(owner, name), wrapper)
+            found = inspect.getattr_static(owner, name)
         except AttributeError as error:
             self._failed(getattr(owner, "__module__", None) or owner.__name__, error)
             return
+        patch: Any
+        if isinstance(found, property):
+            patch = found.getter(lambda instance: wrapper(found.fget, instance, (instance,), {}))
+        else:
+            patch = wrapt.FunctionWrapper(found, wrapper)
         self._applied.append((owner, name, patch, vars(owner).get(name)))
         setattr(owner, name, patch)
 

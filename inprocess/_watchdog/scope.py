@@ -1,5 +1,6 @@
 """Cancel scopes: user code that runs under the watchdog, and how its thread is got back."""
 
+import contextlib
 import math
 import os
 import threading
@@ -133,9 +134,10 @@ class CancelScope(Gate):
         try:
             self.limit, self.handling = self._watchdog.limit(), interrupter.exception()
             self.idle = self.stalled or self._watchdog.is_nearly_stalled()
-            self.handler.drain(interrupter.stack())
-            self._await_atomics(interrupter)
-            self._unwind(interrupter)
+            with contextlib.ExitStack() as rest:  # Whatever fails, the code must be unwound.
+                rest.callback(self._unwind, interrupter)
+                rest.callback(self._await_atomics, interrupter)
+                self.handler.drain(interrupter.stack())
         finally:
             interrupter.demand = None
             self._done.set()

@@ -53,6 +53,9 @@ def read_address(path: Path) -> JobAddress | None:
         ) from None
     if job_address and job_address.version > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a later release of inprocess.")
+    for peer in job_address.line if job_address else ():
+        if not 0 < peer.port < 65536:
+            raise ValueError(f"{path} is damaged: {peer.port} is not a port. Delete the file.")
     return job_address
 
 
