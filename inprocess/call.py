@@ -55,6 +55,8 @@ class Services:
     unprotect: Callable[[int], None] = lambda change: None
     last_restart: Callable[[], Restart | None] = lambda: None
     restored: Callable[[], None] = lambda: None
+    newest_checkpoint: Callable[[], str | None] = lambda: None
+    """All active ranks must call it."""
     first_ping: Callable[[int | None], None] = lambda step: None
     updates: Callable[[], int | None] = lambda: None
     """Counts this attempt's optimizer steps, if those can be seen."""

@@ -167,6 +167,11 @@ class FaultToleranceConfig:
         values.tally,
         "This many processes wait, so that the world size and the ranks stay fixed.",
     )
+    elastic: bool | None = _maybe(
+        values.flag,
+        "Lets the world shrink when a lost process has no replacement. Unset, it is off with "
+        "`spares`, and under `--wrap` unless `grow` or `min_nodes` is set.",
+    )
     warm_spares: bool = _option(
         False, values.flag, "A waiting spare runs the function up to its first step, on its own."
     )

@@ -46,6 +46,8 @@ class State:
     """What this rank raised by itself. An error that another rank's fault caused is not shown."""
     fault_count: int = attrs.field(default=0, kw_only=True)
     """How many attempts this rank has ended."""
+    local_rank: int | None = attrs.field(default=None, kw_only=True)
+    """An active rank's number among those of its host, from 0."""
     # The rest is for the stock hooks, and is not public.
     planned_restarts: int = attrs.field(default=0, repr=False, kw_only=True)
     speaks: bool = attrs.field(default=False, repr=False, kw_only=True)

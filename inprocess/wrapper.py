@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import attrs
 import wrapt
 
-from inprocess._launch import schedulers
+from inprocess._launch import schedulers, variables
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol.rules import Rules
 from inprocess._os.environment import Environment
@@ -146,7 +146,9 @@ class Wrapper:
 
     def _rules(self, config: FaultToleranceConfig) -> Rules:
         limits = [hook for hook in self._hooks["initialize"] if isinstance(hook, RetryController)]
-        policies = _spares.configure(_hot_spares.configure(self._policies, config), config)
+        fixed = _spares.keeps_size(config, self._is_script)
+        policies = _spares.configure(_hot_spares.configure(self._policies, config), config, fixed)
+        asked = os.environ.get(variables.RESPAWN)
         return Rules(
             Chain(policies),
             end_on_same_exception=not limits,
@@ -158,6 +160,7 @@ class Wrapper:
             grow=config.grow,
             warm_spares=config.warm_spares,
             replacement_wait=config.replacement_timeout,
+            respawns=fixed and (asked == "on" or (asked == "default" and self._is_script)),
             least_ranks=max((limit.min_world_size for limit in limits), default=1),
             least_active=max((limit.min_active_world_size for limit in limits), default=1),
         )

@@ -81,7 +81,8 @@ class Evidence:
             return
         if first is None:
             late = scope.begun and not any(link is scope.handling for link in chain)
-            self.kind, self.error = "late" if late else "raised", error
+            self.kind = "late" if late else "raised"
+            self.error = chain[-2] if isinstance(error, SystemExit) and chain[1:] else error
             return
         secondary, broke = chain[first], not isinstance(chain[first], RankShouldRestart)
         if broke:  # It may have been seen only afterwards, in some handler.
@@ -99,9 +100,9 @@ class Evidence:
         suspect: m.Suspicion = "returned" if self._doing == "returned" else "no"
         if self._doing == "work":
             suspect = "idle" if scope.idle else "busy"
-        text, signature = "", ""
+        text, digest = "", ""
         if self.error is not None:
-            text, signature = _text.exception(self.error), _signature(self.error)
+            text, digest = _text.exception(self.error), signature(self.error)
         own = (
             scope.limit
             if scope.idle and scope.limit and scope.limit.name != "soft_timeout"
@@ -113,7 +114,7 @@ class Evidence:
             self._attempt,
             self.kind,
             text,
-            signature,
+            digest,
             scope.stalled,
             suspect,
             limit,
@@ -174,11 +175,11 @@ def _their_frames(error: BaseException) -> TracebackType | None:
     return frames
 
 
-def _signature(error: BaseException) -> str:
+def signature(error: BaseException, with_message: bool = True) -> str:
     """A digest that is equal for the same type, line and message."""
     frames = list(traceback.walk_tb(error.__traceback__))
     place = [(frame.f_code.co_filename, line) for frame, line in frames[-1:]]
-    message = _text.message_of(error)
+    message = _text.message_of(error) if with_message else ""
     if errors.is_out_of_memory(error):
         place, message = [], ""
     elif errors.is_broken_wait(error):

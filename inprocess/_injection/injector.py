@@ -20,6 +20,7 @@ from inprocess._injection.numerics import Miscomputer
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol.messages import Peer
 from inprocess._reporting.reporter import Reporter
+from inprocess._reporting.status import StatusFile
 from inprocess._text.fault_plan import NUMERIC, Fault, parse
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.compose import Step
@@ -38,7 +39,7 @@ _fired: dict[int, set[str]] = {}
 class Injector:
     """Watches steps, phases and the clock for the triggers of a plan."""
 
-    def __init__(self, plan: str, launch: Launch) -> None:
+    def __init__(self, plan: str, launch: Launch, status_file: StatusFile) -> None:
         self._me, self._size = launch.rank, launch.world_size
         planned = parse(plan, self._size)
         gpu = [fault for fault in planned if fault.kind.startswith("gpu")]
@@ -46,6 +47,8 @@ class Injector:
             raise ValueError(f"inject={gpu[0].text!r}: there is no GPU.")
         is_of_script = bool(os.environ.get(f"{PREFIX}INJECT", "").strip())
         self._fired = _fired.setdefault(os.getpid(), set()) if is_of_script else set()
+        self._status_file, self._inherited = status_file, status_file.status.inherited
+        self._fired.update(self._inherited.fired if self._inherited else ())
         self._faults = [fault for fault in planned if fault.rank in (None, self._me)]
         self._due: list[Fault] = []
         """These wait for the function's thread."""
@@ -73,8 +76,10 @@ class Injector:
     ) -> Iterator[None]:
         self._name, self._interrupter, self._reporter = str(me), interrupter, reporter
         self._monitor, self._attempt_runs, self._restarting = monitor, attempt_runs, False
-        if me.rank != self._me:  # A replacement is spared what struck the first.
+        if me.rank != self._me and not self._inherited:  # It is spared what struck the first.
+            self._fired.update(fault.text for fault in self._faults if not fault.rate)
             self._faults = [fault for fault in self._faults if fault.rate]
+        self._status_file.bequeath(fired=tuple(self._fired))
         with contextlib.ExitStack() as stack:
             if any(fault.kind in NUMERIC for fault in self._faults):
                 stack.enter_context(self._miscomputer.running())
@@ -86,7 +91,8 @@ class Injector:
                 self._closing.set()
                 if self._clock.is_alive():
                     self._clock.join()
-                self._report_unfired("never fired")
+                if self._status_file.status.outcome != "recycled":
+                    self._report_unfired("never fired")
 
     def around(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def injected(call: Any) -> Any:
@@ -166,6 +172,7 @@ class Injector:
 
     def _fire(self, fault: Fault) -> None:
         self._fired.add(fault.text)
+        self._status_file.bequeath(fired=tuple(self._fired))
         _log.warning("inprocess: injecting %r into %s.", fault.text, self._name)
         self._reporter.injected(self._iteration, self._me, fault.text)
         if fault.kind in _FATAL and not fault.duration:

@@ -21,8 +21,16 @@ STATUS_FILE = "_INPROCESS_STANDING_FILE"
 KEPT = "_INPROCESS_KEPT"
 REPLACES = "_INPROCESS_REPLACES"
 """For a replacement, the file in which its launcher keeps the job's address."""
+RESPAWN = "_INPROCESS_RESPAWN"
+"""Whether it replaces a lost process: `on`, `off` or `default`. It always recycles one."""
+RESUME_ARGUMENTS = "_INPROCESS_RESUME_ARGUMENTS"
 VERIFY = "_INPROCESS_VERIFY"
 """From `inprocess verify`, the plan of the run."""
+
+
+def local_rank(environ: Mapping[str, str]) -> int:
+    text = environ.get("LOCAL_RANK", "").strip()
+    return int(text) if text.isdecimal() else 0
 
 
 @attrs.frozen

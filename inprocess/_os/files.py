@@ -1,5 +1,7 @@
-"""Files that another process may be reading."""
+"""Files that another process may be reading, or that this one is writing."""
 
+import contextlib
+import fcntl
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,3 +15,18 @@ def replace(path: Path, make: Callable[[Path], object]) -> None:
         new.replace(path)
     finally:
         new.unlink(missing_ok=True)
+
+
+def open_for_writing() -> set[tuple[int, int]]:
+    """The device and inode of each file that this process has open for writing."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE:
+                found.add(identity(fd))
+    return found
+
+
+def identity(file: str | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino

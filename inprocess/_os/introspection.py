@@ -13,7 +13,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, chain, compress, islice, repeat, takewhile
+from itertools import accumulate, chain, compress, filterfalse, islice, repeat, takewhile
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -106,7 +106,8 @@ def _freeze_but(rest: list[Any]) -> list[_Step]:
     return [
         partial(run, map(_UNTRACK, map(id, rest))),
         gc.freeze,
-        partial(run, map(_TRACK, map(id, rest))),
+        # An audit hook may have written to a dict since, which has it tracked again.
+        partial(run, map(_TRACK, map(id, filterfalse(gc.is_tracked, rest)))),
         rest.clear,
     ]
 

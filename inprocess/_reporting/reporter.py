@@ -17,6 +17,7 @@ from inprocess._os.threads import call_within
 from inprocess._reporting import records
 from inprocess._reporting.cycles import Cycles
 from inprocess._reporting.journal import Callback, Journal
+from inprocess._reporting.restart_line import RestartLine
 from inprocess.config import FaultToleranceConfig
 from inprocess.state import Restart
 
@@ -37,6 +38,7 @@ class Reporter:
         callback: Callback | None,
         stop: Callable[[str], None],
         stack: contextlib.ExitStack,
+        resumed: Callable[[], int],
     ) -> None:
         self.job = _scheduler_job() or job_address.job[:8]
         # A job that is requeued keeps the scheduler's id.
@@ -52,6 +54,7 @@ class Reporter:
         self._attribution: Attribution | None = None
         self._cycle: int | None = None
         self._size = self._largest = 0
+        self._line = RestartLine(resumed)
         self._pid, self._attempt, self._announced = os.getpid(), 0, 0.0
         self._first_saved: int | None = None
         self._is_rank_0, self.keeps_journal = False, self.journal.enabled
@@ -80,6 +83,10 @@ class Reporter:
             self._cycle = plan.attempt
             self.cycles.begin(plan.attempt, plan.census)
         self._first_saved = self._saved_iteration(missing=0)
+
+    def stepped(self) -> None:
+        """Comes after each optimizer step. By the first, an attempt has resumed if it will."""
+        self._line.settle()
 
     def recovered(self, restart: Restart) -> None:
         """Records the whole outage, and logs it if the restart line told too little of it."""
@@ -129,6 +136,7 @@ class Reporter:
         self.journal.add(records.Ended(completed, text, **self._head(attempt)))
 
     def attempt_ended(self, seconds_ago: float = 0.0) -> None:
+        self._line.end()
         cycle, self._cycle, self._awaits_ping = self._cycle, None, None
         if self.cycles and cycle is not None:
             self.cycles.end(cycle, seconds_ago)
@@ -173,14 +181,9 @@ class Reporter:
 
     def _announce(self, plan: m.Plan, cause: m.Cause, restart: Restart) -> None:
         self._announced = restart.outage.total
-        size, text = plan.active_world_size, cause.text.rstrip(".")
         if cause.places:
             _log.warning("inprocess: attempt %d timed out with %s.", cause.attempt, cause.places)
-        _log.warning(
-            "inprocess: attempt %d ended: %s. Attempt %d runs on %d rank%s%s (%.0f ms).",
-            *(cause.attempt, text, plan.attempt, size, "s" * (size != 1), plan.promotions),
-            self._announced * 1000,
-        )
+        self._line.begin(plan, cause, self._announced)
         if self.cycles:
             self.cycles.end(cause.attempt, restart.duration)
         if self._attribution and cause.kind not in ("planned", "numerics"):

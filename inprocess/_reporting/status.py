@@ -9,14 +9,31 @@ from typing import Any, Literal
 import msgspec
 
 from inprocess._launch.variables import STATUS_FILE
+from inprocess._membership.protocol.messages import Report
 from inprocess._membership.transport.job_address import JobAddress
+
+
+class Legacy(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a process leaves to the one that its launcher starts in its place."""
+
+    report: Report = Report()
+    """On its last attempt."""
+    fired: tuple[str, ...] = ()
+    """The injected faults that have struck."""
+    error: str = ""
+    """Tells the exception for which it, or one before it, was recycled."""
+    spent: bool = False
+    """It was recycled for its own exception, or for another process's."""
+    memory: str = ""
+    """The file that holds what it remembered."""
+    variables: dict[str, str] = {}
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
     """How far a worker has come, as its launcher needs to know."""
 
     calls: int = 0
-    outcome: Literal["", "completed", "ended", "refused"] = ""
+    outcome: Literal["", "completed", "ended", "refused", "recycled"] = ""
     """Of the last call. `ended` is said of the job, and `refused` of any successor in this rank."""
     disabled: bool = False
     """It has entered a wrapper that was switched off, which is no call."""
@@ -27,6 +44,11 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     """It handled a SIGTERM in the last call, so a function that returned may not be done."""
     seen: tuple[str, ...] = ()
     """The devices and links that were once up."""
+    respawn: bool = False
+    """The job counts on its being replaced if it is lost."""
+    legacy: Legacy = Legacy()
+    inherited: Legacy | None = None
+    """From the process before it, if that was recycled, or lost together with all the others."""
 
 
 def read(path: Path) -> WorkerStatus:
@@ -43,13 +65,16 @@ class StatusFile:
     """Appends each change of status to the launcher's file, if there is one."""
 
     def __init__(self) -> None:
-        self._path = Path(path) if (path := os.environ.get(STATUS_FILE)) else None
+        self.path = Path(path) if (path := os.environ.get(STATUS_FILE)) else None
         self._lock, self.status = threading.Lock(), WorkerStatus()
         with contextlib.suppress(OSError):
-            self.status = read(self._path) if self._path else self.status
+            self.status = read(self.path) if self.path else self.status
 
     def update(self, **changes: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
             before, self.status = self.status, msgspec.structs.replace(self.status, **changes)
-            if self._path and self.status != before:
-                append(self._path, self.status)
+            if self.path and self.status != before:
+                append(self.path, self.status)
+
+    def bequeath(self, **changes: Any) -> None:
+        self.update(legacy=msgspec.structs.replace(self.status.legacy, **changes))

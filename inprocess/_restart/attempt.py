@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
@@ -15,10 +15,14 @@ from inprocess._membership.transport.session import Session
 from inprocess._os import clock
 from inprocess._reporting.reporter import Reporter
 from inprocess._restart.entry import Entry
+from inprocess._restart.recycling import Recycling
 from inprocess._restart.steps import StepTracker
+from inprocess._restart.termination import Termination
 from inprocess._watchdog.scope import CancelScope
 from inprocess.exception import RestartAbort
 from inprocess.state import State
+
+_USAGE, _QUIT_PATIENCE = 2, 5.0
 
 
 @attrs.define(kw_only=True)
@@ -40,11 +44,17 @@ class Attempt:
     _collect: Callable[[], None]
     _steps: StepTracker
     _add_replays: Callable[[m.Report], m.Report]
-    _amend_exit: Callable[[SystemExit], str]
+    _termination: Termination
+    _recycling: Recycling
+    _remembers: Callable[[], bool]
+    _keeps_size: bool
     _soft_timeout: float | None
     _began: float = attrs.Factory(clock.now)
     _result: Any = None
     _exit: SystemExit | None = None
+    _failing_exit: SystemExit | None = None
+    _reentry: Literal["", "once", "twice"] = ""
+    _remembered: bool = False
     _report: m.Report | None = None
     reported_at: float = 0.0
     """The report's durations end here, before the hooks that follow an attempt."""
@@ -52,7 +62,7 @@ class Attempt:
     @property
     def error(self) -> BaseException | None:
         """The exception that says most about this rank's part in the fault."""
-        return self._evidence.error
+        return self._failing_exit or self._evidence.error
 
     def run(self) -> bool:
         """Returns whether this rank did its part. What it raises, the rank must leave for."""
@@ -64,19 +74,21 @@ class Attempt:
                 raise
             if not self._exit:
                 self._evidence.caught(error, self.scope)
+                self._note_entry(self._evidence.history(error))
                 if not self.scope.stopping:
                     self._session.say(m.Fault())
                 return False
-            self.cut_short = self._amend_exit(self._exit)
+            self.cut_short = self._termination.amend(self._exit)
             if self.cut_short and self._state.active_rank is None:  # Nobody waits for a spare.
                 raise
+        self._note_entry([])
         if self._state.active_rank is not None and not self.scope.stopping:
             self._evidence.returned()
         return not self.scope.stopping
 
     def end(self, abort: bool) -> bool:
         """Waits until any abort is complete, and returns whether there was one."""
-        self.ended = True
+        self.ended, self._remembered = True, self._remembers()
         if abort:
             self.scope.stop()
         self.scope.close()
@@ -95,7 +107,10 @@ class Attempt:
                 self._add_replays(self._steps.add_to(self._evidence.report(self.scope), progress)),
                 first_step=first_step,
                 step=step,
-                got_going=self._got_going(),
+                got_going=self._got_going() and not (stop and stop.idle),
+                polled=bool(stop and stop.idle),
+                reentry=self._reentry,
+                remembers=self._remembered,
                 score=self._score,
                 planned=stop.planned if stop else "",
                 trace=self._evidence.trace() if self._reporter.keeps_journal else "",
@@ -111,14 +126,16 @@ class Attempt:
         if raised:
             self._evidence.explain()
         faults = state.fault_count + (raised or hung)
-        return attrs.evolve(state, fn_exception=self.error if raised else None, fault_count=faults)
+        return attrs.evolve(
+            state, fn_exception=self._evidence.error if raised else None, fault_count=faults
+        )
 
     def conclude(self, plan: m.Plan) -> None:
         """Acts on the finding in the next plan, and drops what was kept in case of none."""
         if plan.blamed:
             self._evidence.explain(hung=bool(plan.cause and plan.cause.kind == "hang"))
         held = self._evidence.forget() or self._result is not None or self._exit
-        self._result = self._exit = None
+        self._result = self._exit = self._failing_exit = None
         if held:
             self._collect()
 
@@ -127,6 +144,11 @@ class Attempt:
         if self._exit:
             raise self._exit
         return self._result
+
+    def _note_entry(self, chain: list[BaseException]) -> None:
+        if (progress := self.scope.progress).began:
+            stepped = bool(progress.got_going)
+            self._reentry = self._recycling.ended(chain, stepped, quick=not self._got_going())
 
     def _got_going(self) -> bool:
         progress = self.scope.progress
@@ -146,7 +168,25 @@ class Attempt:
         # A `finally` block that failed on the broken group does not undo an exit.
         if exit := next((link for link in chain if isinstance(link, SystemExit)), None):
             if exit.code not in (0, None):
-                raise exit
+                if not self._stands_for_exception(exit, chain):
+                    raise exit
+                self._failing_exit = exit
+                return True
             self._exit = exit if exit is error else None
             return True
         return isinstance(error, Exception) or errors.is_checkpoint_error(error) or self.scope.begun
+
+    def _stands_for_exception(self, exit: SystemExit, chain: list[BaseException]) -> bool:
+        """Whether an exit with an error code is a fault of the attempt, and not a rank that leaves.
+
+        It is if a handler made it, as Hydra's does. It also is ahead of the first step of a script
+        whose rank would be replaced, since the new process would most likely exit there too.
+        """
+        if self._termination.was_signalled() or not self.scope.progress.began:
+            return False
+        is_early = not self.scope.progress.got_going
+        if self._keeps_size and is_early and exit.code == _USAGE and not self._state.iteration:
+            self._session.say(m.Quit(f"exited with code {_USAGE}, as after a wrong argument"))
+            self._session.wait(lambda news: news.verdict, _QUIT_PATIENCE)
+            return False
+        return isinstance(chain[0], Exception) or (self._keeps_size and is_early)

@@ -41,15 +41,20 @@ class CompilationWatch:
         """Has `progress.compiling` kept current, and `changed` called when it changes."""
         self._progress, self._changed = progress, changed
 
-    def _start(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        self._clock, self._started = time.pthread_getcpuclockid(threading.get_ident()), True
-        if not self._watching:
+    def note(self, compiling: bool) -> None:
+        """Notes that a compilation on this thread begins or ends."""
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if compiling else None
+        self._started |= compiling
+        if compiling and not self._watching:
             self._watching = True
             self._thread.submit(self._watch)
+
+    def _start(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        self.note(True)
         return wrapped(*args, **kwargs)
 
     def _end(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        self._clock = None
+        self.note(False)
         return wrapped(*args, **kwargs)
 
     def _watch(self) -> None:
@@ -58,13 +63,13 @@ class CompilationWatch:
             before, used = used, self._cpu_time()
             started, self._started = self._started, False
             busy = started or abs(used - before) > _LEAST_SHARE * self._period
-            self._note(busy)
+            self._count(busy)
         self._watching = False
         if self._started and not self._closing.is_set():  # It may have seen `_watching` set.
             self._watching = True
             self._thread.submit(self._watch)
 
-    def _note(self, busy: bool) -> None:
+    def _count(self, busy: bool) -> None:
         progress, now = self._progress, time.monotonic()
         busy &= now - max(progress.began, progress.pinged, progress.updated) < LONGEST
         if busy:

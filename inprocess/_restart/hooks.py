@@ -4,12 +4,12 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import attrs
 
 from inprocess._diagnostics.blame import is_secondary
-from inprocess._watchdog.interrupt import history
+from inprocess._watchdog.interrupt import RankShouldRestart, history
 from inprocess._watchdog.scope import AbortHandler, CancelScope
 from inprocess.compose import Step
 from inprocess.exception import TimeoutError
@@ -57,6 +57,8 @@ class Hooks:
             if scope.stalled and scope.limit and any(map(is_secondary, history(error))):
                 limit = f"soft_timeout ({scope.limit.seconds:g} s)"
                 raise TimeoutError(f"The {name} hook made no progress for {limit}.") from error
+            if isinstance(error, RankShouldRestart) and not scope.stopping:
+                return cast(T, None)  # It ends at a save that was refused.
             raise
         finally:
             scope.close()

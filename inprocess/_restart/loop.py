@@ -12,6 +12,7 @@ from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.membership import Agreed, Membership
 from inprocess._restart.participants import Participants
+from inprocess._restart.recycling import Recycled, Recycling
 from inprocess._restart.termination import Termination
 from inprocess._restart.warm_up import WarmUp
 from inprocess.state import Mode, State
@@ -27,6 +28,7 @@ class RestartLoop:
     _hooks: Hooks
     _health: Health
     _termination: Termination
+    _recycling: Recycling
     _new_attempt: Callable[[State, m.Plan, m.Start, float], Attempt]
     _warm_up: WarmUp | None
     _attempt: Attempt | None = None
@@ -38,6 +40,11 @@ class RestartLoop:
         pid = os.getpid()
         try:
             self._run_attempts()
+        except Recycled as recycled:
+            report = self._attempt.report() if self._attempt else self._recycling.inherited
+            self._membership.close(self._state)
+            self._recycling.bequeath(report, recycled)
+            raise
         except BaseException as error:
             if os.getpid() == pid:  # A child that the function forked may exit through here.
                 self._termination.amend(error)
@@ -85,6 +92,7 @@ class RestartLoop:
             self._warm_up, self._has_warmed_up = None, True
             self._release(aborted=False)
             exited = warm_up.run(self._state, job, compiled, self._membership.represented)
+            self._recycling.ended([], stepped=True, quick=True)
             self._termination.leave_if_terminated(exited)
 
     def _begin(self, plan: m.Plan, start: m.Start, heard_at: float) -> Attempt:
@@ -127,6 +135,7 @@ def _placed(state: State, plan: m.Plan, faults: int) -> State:
         iteration=plan.attempt,
         mode=Mode.ACTIVE if active else Mode.INACTIVE,
         fault_count=faults,
+        local_rank=plan.local.rank if plan.local else None,
         planned_restarts=plan.score.planned,
         speaks=plan.rank == 0,
         speaker_was_lost=plan.speaker_was_lost,

@@ -9,18 +9,21 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import attrs
 
 from inprocess import _text
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.health import RECYCLED
 from inprocess._membership.transport.rendezvous import is_dead
 from inprocess._membership.transport.session import Session, Snapshot
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
 from inprocess._restart.attempt import Attempt
 from inprocess._restart.extension import UNLIMITED
+from inprocess._restart.recycling import Recycled, Recycling
+from inprocess._restart.variables import LauncherVariables
 from inprocess._torch.stores import StoreHost
 from inprocess.exception import InternalError, JobStopped, RestartAbort, RestartError, TimeoutError
 from inprocess.rank_assignment import RankDiscarded
@@ -60,6 +63,10 @@ class Membership:
     _sickness: Callable[[], Exception | None]
     _disconnect: Callable[[], None]
     _collect: Callable[[], None]
+    _recycling: Recycling
+    _variables: LauncherVariables
+    _saved: Callable[[], tuple[m.SavedFile, ...]]
+    """What its launcher knows of the job's files."""
     _keys: Keys = ()
     _arrived: bool = False
     _answered: m.Plan | None = None
@@ -172,9 +179,12 @@ class Membership:
 
     def _arrive(self, last: Attempt | None) -> None:
         self._answered, self._arrived, self._agreed = self._session.snapshot.plan, True, None
-        report = last.report() if last else m.Report()
+        is_new = not self._answered
+        report = last.report() if last else self._recycling.inherited if is_new else m.Report()
         left_at = last.reported_at if last else time.monotonic()
-        self._session.say(m.Arrive(report, self._keys, left_at, time.monotonic() - left_at))
+        times, wear = (left_at, time.monotonic() - left_at), self._recycling.wear
+        device, saved = self._variables.bound(), self._saved() if is_new else ()
+        self._session.say(m.Arrive(report, self._keys, *times, wear, device, saved))
 
     def _await_roster(self, timeout: float = math.inf) -> Agreed | None:
         while news := self._session.wait(functools.partial(_news, self._answered), timeout):
@@ -204,6 +214,8 @@ class Membership:
 
     def _obey_verdict(self, last: Attempt | None) -> None:
         if isinstance(verdict := self.verdict, m.Out):
+            if verdict.text == RECYCLED:
+                self._make_way(verdict.device or 0)
             kind = TimeoutError if verdict.kind == "isolated" else RankDiscarded
             raise self._sickness() or kind(f"{self._me} {verdict.text}.")
         if isinstance(verdict, m.End):
@@ -212,6 +224,15 @@ class Membership:
             if verdict.kind == "stop" and self._coordinates():  # Python prints no SystemExit.
                 _log.error("inprocess: the job ends with code 93: %s.", verdict.text.rstrip("."))
             raise _ENDINGS[verdict.kind](f"The job ends: {verdict.text}")
+
+    def _make_way(self, device: int) -> NoReturn:
+        moved = self._variables.moving_to(device) if self._variables.bound() is not None else {}
+        if self._recycling.is_possible:
+            raise Recycled(moved)
+        raise RankDiscarded(
+            f"{self._me} has started CUDA, and so cannot take LOCAL_RANK {device}. Launched by "
+            "`inprocess run`, a job replaces such a process with a fresh one."
+        )
 
     def _coordinates(self) -> bool:
         return self._session.snapshot.leader == self._me

@@ -35,6 +35,8 @@ class Observer:
             self._extension = snapshot.extension
             self._watchdog.offer_extension(bool(snapshot.extension.strength))
         if snapshot.stop and (attempt := self.attempt):
+            if snapshot.stop.idle and not attempt.stopping:
+                attempt.stall()
             attempt.stop()
         out = snapshot.verdict
         if isinstance(out, m.Out) and snapshot.fence_at < math.inf and not self._said_out:

@@ -7,20 +7,12 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from inprocess._os import introspection
 from inprocess._torch.patches import Patches
 
 _GO_BETWEENS = __name__, Patches.__module__, "logging", "os", "collections.abc", "_collections_abc"
-
-
-class Change(NamedTuple):
-    """One call that left something behind, and the name of the module that made it."""
-
-    module: str
-    undo: Callable[[], object]
-    redo: Callable[[], object]
 
 
 class ProcessChanges:
@@ -31,46 +23,43 @@ class ProcessChanges:
     """
 
     def __init__(self, patches: Patches, runs_again: Callable[[list[FrameType]], bool]) -> None:
-        self._runs_again, self._changes = runs_again, list[Change]()
+        self._runs_again, self._changes = runs_again, list[Callable[[], object]]()
         self._folder, self._streams = os.getcwd(), {"stdout": sys.stdout, "stderr": sys.stderr}
         patches.add(atexit, "register", self._register)
         patches.add(logging.Logger, "addHandler", self._add_handler)
         for name in ("putenv", "unsetenv"):  # Dynamo traces the methods of `os.environ`.
             patches.add(os, name, self._set_variable)
 
-    def undo(self) -> list[Change]:
-        """Returns the calls that it has undone, oldest first."""
-        changes, self._changes = self._changes, []
-        for change in reversed(changes):
-            change.undo()
+    def undo(self) -> None:
+        while self._changes:
+            self._changes.pop()()
         vars(sys).update(self._streams)
         os.chdir(self._folder)
-        return changes
 
-    def _note(self, undo: Callable[[], object], redo: Callable[[], object]) -> None:
+    def _note(self, undo: Callable[[], object]) -> None:
         frames = [
             frame
             for frame in introspection.callers(inspect.currentframe())
             if frame.f_globals.get("__name__") not in _GO_BETWEENS
         ]
         if frames and self._runs_again(frames):
-            self._changes.append(Change(frames[0].f_globals.get("__name__", ""), undo, redo))
+            self._changes.append(undo)
 
     def _register(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         handler = wrapped(*args, **kwargs)
-        self._note(lambda: atexit.unregister(handler), lambda: wrapped(*args, **kwargs))
+        self._note(lambda: atexit.unregister(handler))
         return handler
 
     def _add_handler(self, wrapped: Any, logger: Any, args: Any, kwargs: Any) -> Any:
-        self._note(lambda: logger.removeHandler(*args, **kwargs), lambda: wrapped(*args, **kwargs))
+        self._note(lambda: logger.removeHandler(*args, **kwargs))
         return wrapped(*args, **kwargs)
 
     def _set_variable(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         wrapped(*args, **kwargs)
-        name, *value = map(os.fsdecode, args)
+        name = os.fsdecode(args[0])
         before = os.environ.get(name)
-        self._note(lambda: _set(name, before), lambda: _set(name, *value))
+        self._note(lambda: _set(name, before))
 
 
-def _set(name: str, value: str | None = None) -> None:
+def _set(name: str, value: str | None) -> None:
     os.environ.pop(name, None) if value is None else os.environ.update({name: value})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 
 from inprocess import abort
@@ -10,24 +11,36 @@ from inprocess._backends.backend import Host
 from inprocess._backends.groups import ProcessGroups
 from inprocess._backends.unwaited import UnwaitedCollectives
 from inprocess._diagnostics.leaks import Leaks
+from inprocess._frameworks import local_main, trainer_position
 from inprocess._launch.variables import MOST_RANKS
+from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.rendezvous import Rendezvous
-from inprocess._os import addresses
+from inprocess._membership.transport.session import Session
+from inprocess._os import addresses, audit
 from inprocess._os.environment import Environment
 from inprocess._os.threads import Reaper
+from inprocess._process.orphans import Orphans
 from inprocess._reporting.status import StatusFile
 from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.garbage import Collector
 from inprocess._restart.handover import Handover
+from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
+from inprocess._restart.polling import PollingWatch
+from inprocess._restart.recycling import Recycling
 from inprocess._restart.settings import Settings
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
 from inprocess._restart.termination import Termination
 from inprocess._restart.user_resets import UserResets
+from inprocess._restart.variables import LauncherVariables
+from inprocess._saves.checkpoints import Checkpoints
+from inprocess._saves.newest import newest
+from inprocess._saves.writes import Writes
 from inprocess._torch.compiler import CompiledCode
 from inprocess._torch.ddp import DdpWrappers
 from inprocess._torch.device import Device
+from inprocess._torch.extensions import ExtensionBuilds
 from inprocess._torch.lightning import extend_devices
 from inprocess._torch.loaders import Loaders
 from inprocess._torch.meshes import Meshes
@@ -38,8 +51,9 @@ from inprocess._torch.resets import Reset, Resets
 from inprocess._torch.saves import Saves
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._torch.store_hooks import Stores
-from inprocess._torch.stores import StoreHost
+from inprocess._torch.stores import JobStore, StoreHost
 from inprocess._watchdog.abort_thread import AbortThread
+from inprocess._watchdog.scope import CancelScope
 from inprocess.health_check._leftovers import Leftovers
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._checkpoints.owner import Owner
@@ -63,7 +77,7 @@ class Resources:
         quiet: Quiet,
         fail: Callable[[Exception], None],
         is_ending: Callable[[], bool],
-        told_to_stop: Callable[[], bool],
+        session: Callable[[], Session],
     ) -> None:
         config, me, interrupter = setup.config, rendezvous.me, thread.interrupter
         break_waits, reaper, resets = participants.break_host_waits, Reaper(), Resets()
@@ -93,6 +107,19 @@ class Resources:
         stack.callback((optional := Patches(functools.partial(resets.failed, vital=False))).undo)
         extend_devices(optional)
         self.compilations = CompilationWatch(optional, stack, min(0.5, thread.watchdog.soft / 8))
+        self.extensions = ExtensionBuilds(optional, rendezvous.job, self.compilations.note)
+        self.variables = LauncherVariables(environment, renumbers=setup.is_script)
+        local_main.install(optional, lambda: self.variables.stands_in_for_zero)
+        trainer_position.install(
+            patches, lambda: bool((plan := session().snapshot.plan) and plan.attempt)
+        )
+        hidden = functools.partial(getattr, self.optimizers, "are_hidden")
+        checkpoints = functools.partial(Checkpoints, me, session, status_file.path, hidden)
+        self.writes = Writes(patches, stack, interrupter, self.optimizers, checkpoints)
+        self.steps.resumed = lambda: self.writes.checkpoints.resumed
+        self.polling = PollingWatch(thread.watchdog, interrupter, lambda said: session().say(said))
+        stack.callback(self.polling.close)
+        stack.callback((orphans := Orphans()).close)
         stack.callback(self.groups.close)
         self.handover = Handover(lambda: self.steps.has_stepped)
         stack.callback(self.handover.close)
@@ -104,6 +131,7 @@ class Resources:
         cache = stack.enter_context(contextlib.closing(SnapshotCache()))
         adopt, replaces = self.groups.make_stateless, me.rank >= MOST_RANKS
         self.memory = MemoryKeeper(config, cache, owner, adopt, break_waits, me.host, replaces)
+        self.recycling = Recycling(me, setup.launch, status_file, cache)
         self.leftovers = Leftovers(config, cache.kept_bytes)
         stack.enter_context(abort.serving(abort.Running(participants.settle, saves.kill_writers)))
         stack.callback((settings := Settings(patches)).close)
@@ -111,7 +139,7 @@ class Resources:
             me=str(me),
             heard=thread.watchdog.heard,
             preemption=config.preemption_signal,
-            told_to_stop=told_to_stop,
+            told_to_stop=lambda: session().snapshot.counter.has_stopped,
             status_file=status_file,
         )
         # Each phase runs in this order. So this is the order in which a restart frees things.
@@ -120,6 +148,8 @@ class Resources:
             host.device,
             saves,  # Before the memory, which ends its threads by breaking all of Gloo's waits.
             self.memory,
+            self.writes,  # After the memory, since a save may follow the update that it awaits.
+            self.polling,
             UnwaitedCollectives(break_waits),
             Loaders(patches, lambda: interrupter.inside),
             settings,
@@ -135,5 +165,28 @@ class Resources:
             stores,
             Leaks(self.groups.leaked),
             self.leftovers,
+            orphans,
             quiet,
         )
+
+    def follow(self, plan: m.Plan, scope: CancelScope, clock: OutageClock) -> None:
+        """Points all that watches the function to a new attempt."""
+        checkpoints = self.writes.checkpoints
+        self.variables.set(plan.rank, plan.active_world_size, plan.local)
+        self.recycling.begin(plan)
+        self.steps.follow(scope.progress, clock)
+        self.writes.follow(scope)
+        checkpoints.follow(plan, scope.progress)
+        self.extensions.follow(scope, plan.attempt)
+        after_fault = bool(plan.local and plan.cause and plan.cause.kind != "planned")
+        self.polling.follow(scope.progress, after_fault)
+        if self.variables.stands_in_for_zero and checkpoints.exist:
+            self.steps.listeners.append(checkpoints.check_saves_go_on)
+
+    def newest_checkpoint(self, store: JobStore) -> str | None:
+        """As rank 0 finds it, so that it is the same on all ranks."""
+        view = store.view("checkpoint")
+        if store.rank == 0:
+            with audit.unheard():
+                view.set("newest", os.fsencode(newest(self.writes.checkpoints.shared) or "").hex())
+        return os.fsdecode(bytes.fromhex(view.get("newest").decode())) or None

@@ -30,7 +30,11 @@ def meet(setup: Setup, stack: contextlib.ExitStack) -> Rendezvous:
 
 
 def connect(
-    setup: Setup, rendezvous: Rendezvous, observer: Observer, outage: Callable[[], dict[str, float]]
+    setup: Setup,
+    rendezvous: Rendezvous,
+    observer: Observer,
+    outage: Callable[[], dict[str, float]],
+    started: int,
 ) -> Session:
     config, rules = setup.config, setup.rules
     timing = Timing(
@@ -49,7 +53,7 @@ def connect(
     if rules.chain.policies:
         limit = min(timing.barrier / 2, (config.hard_timeout or math.inf) / 2, 30)
         rules = attrs.evolve(rules, chain=_TimedChain(rules.chain.policies, limit))
-    local = Local(rendezvous.me, terms, is_dead, observer.idle, observer.step, outage)
+    local = Local(rendezvous.me, terms, is_dead, observer.idle, observer.step, outage, started)
     return Session(
         rendezvous.listener, rendezvous.job, local, rendezvous.contacts, timing, rules, observer
     )

@@ -1,6 +1,7 @@
 """Passes the function's optimizer steps and pings on to the attempt's progress and its clock."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,6 @@ from torch.distributed import distributed_c10d as c10d
 from inprocess._membership.protocol import messages as m
 from inprocess._reporting.records import phases
 from inprocess._restart.outage import OutageClock
-from inprocess._restart.step_numbers import StepNumbers
 from inprocess._torch.patches import Patches
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._watchdog.progress import Progress
@@ -18,22 +18,22 @@ from inprocess._watchdog.progress import Progress
 class StepTracker:
     """Follows one attempt at a time. A step is an optimizer's, or with none in sight, a ping."""
 
-    def __init__(self, optimizers: OptimizerSteps, patches: Patches, numbered: bool) -> None:
+    def __init__(self, optimizers: OptimizerSteps, patches: Patches, counted: bool) -> None:
         self.clock: OutageClock | None = None
         self._optimizers, self._progress = optimizers, Progress()
         self._reports = False
         """Whether any attempt has shown progress."""
-        self._numbers = StepNumbers(patches) if numbered else None
-        optimizers.before += [self._numbers.before_step] if self._numbers else []
+        self._counted = counted
+        """The function is a script that reports no steps, so its optimizer's are counted."""
+        self.resumed: Callable[[], int] = lambda: 0
+        self.listeners: list[Callable[[], None]] = []
+        """Called after each optimizer step of the attempt."""
         optimizers.made, optimizers.after = self.built, self._updated
         patches.add(c10d, "_new_process_group_helper", self._new_group)
 
-    def follow(
-        self, progress: Progress, clock: OutageClock | None, best: int | None = None
-    ) -> None:
-        self._progress, self.clock = progress, clock
-        if self._numbers:
-            self._numbers.begin(best)
+    def follow(self, progress: Progress, clock: OutageClock | None) -> None:
+        self._progress, self.clock, self.listeners = progress, clock, []
+        self._optimizers.is_mid_step = False
 
     @property
     def has_stepped(self) -> bool:
@@ -50,7 +50,11 @@ class StepTracker:
         idle = max(0.0, time.monotonic() - report.unwinding - last)
         known = self._reports and progress.began
         return replace(
-            report, idle=idle if known else None, has_optimizer=self._optimizers.expected
+            report,
+            idle=idle if known else None,
+            has_optimizer=self._optimizers.expected,
+            counted=self._counted and progress.step is None and bool(progress.began),
+            trained=self.resumed() + progress.updates if progress.began else 0,
         )
 
     def outage(self) -> dict[str, float]:
@@ -64,14 +68,18 @@ class StepTracker:
 
     def first_ping(self) -> None:
         self._reports = True
+        self._progress.got_going = self._progress.got_going or time.monotonic()
         if self.clock and not self._optimizers.expected and not self.clock.awaits_optimizer:
             self.clock.stepped()
 
     def _updated(self) -> None:
         progress, self._reports = self._progress, True
         progress.updates, progress.updated = progress.updates + 1, time.monotonic()
-        if self._numbers:
-            progress.counts_from = self._numbers.first
+        progress.got_going = progress.got_going or progress.updated
+        if self._counted:
+            progress.counts_from = self.resumed()
+        for listener in self.listeners:
+            listener()
         if self.clock:
             self.clock.stepped()
 

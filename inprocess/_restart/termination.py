@@ -34,6 +34,10 @@ class Termination(Participant):
         _log.warning("inprocess: %s %s, so its exit code is %d.", self._me, deed, error.code)
         return deed
 
+    def was_signalled(self) -> bool:
+        """Whether this process has handled a signal that asks it to end."""
+        return not self._heard().isdisjoint([*_ENDING, self._preemption])
+
     def leave_if_terminated(self, exited: bool = False) -> None:
         """Ends this rank if the handler that took its SIGTERM went with the attempt.
 

@@ -19,7 +19,7 @@ from inprocess._os.threads import await_abandoned
 from inprocess._reporting.publisher import Publisher
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
-from inprocess._restart import preemption, process, session
+from inprocess._restart import preemption, process, recycling, session
 from inprocess._restart.abort import AttemptAbortHandler
 from inprocess._restart.attempt import Attempt
 from inprocess._restart.entry import Entry, Function
@@ -58,6 +58,11 @@ def run(setup: Setup, function: Function) -> Any:
         return _Worker(setup, function, stack).loop.run()
     except TooLate:
         return None  # As a spare would have.
+    except recycling.Recycled:
+        try:
+            stack.close()
+        finally:
+            recycling.exit_quietly()
     finally:
         if os.getpid() == pid:  # A child that the function forked may exit through here.
             stack.close()
@@ -81,6 +86,7 @@ class _Worker:
         )
         self._status_file, self._environment = StatusFile(), Environment()
         self._status_file.update(calls=self._status_file.status.calls + 1, outcome="")
+        self._status_file.update(respawn=setup.rules.respawns)
         self._participants, self._collector, self._quiet = Participants(), Collector(), Quiet()
         self._reserve, self._limits = sockets.Reserve(), Limits(setup.config)
         self._timeouts = Timeouts(setup.config, self._limits)
@@ -90,7 +96,7 @@ class _Worker:
         if setup.config.inject:
             from inprocess._injection.injector import Injector
 
-            injector = Injector(setup.config.inject, setup.launch)
+            injector = Injector(setup.config.inject, setup.launch, self._status_file)
             hooks, self._function = injector.with_hooks(hooks), injector.around(function)
         process.configure(setup.config, stack)
         stack.callback(await_abandoned, 3.0)
@@ -115,7 +121,7 @@ class _Worker:
             quiet=self._quiet,
             fail=self._fail,
             is_ending=self._is_ending,
-            told_to_stop=lambda: self._session.snapshot.counter.has_stopped,
+            session=lambda: self._session,
         )
         stack.enter_context(thread.running())
         self._join()
@@ -145,8 +151,9 @@ class _Worker:
         stack.callback(publisher.close)
         self._observer = Observer(self._me, self._watchdog, publisher, rendezvous.job_address)
         stack.enter_context(forks.closing(self._descriptors))
+        started = -1 if rendezvous.contacts.running else self._resources.recycling.inherited.attempt
         self._session = self._live_session = session.connect(
-            setup, rendezvous, self._observer, self._resources.steps.outage
+            setup, rendezvous, self._observer, self._resources.steps.outage, started
         )
         stack.callback(self._disconnect)
         say, seen = (
@@ -165,6 +172,7 @@ class _Worker:
             setup.journal_callback,
             lambda reason: say(m.Quit(reason, for_good=True)),
             stack,
+            lambda: self._resources.writes.checkpoints.resumed,
         )
         if self._reporter.cycles:
             self._environment.set({"NVRX_CURRENT_CYCLE_INFO": self._reporter.cycles.link})
@@ -187,11 +195,14 @@ class _Worker:
             sickness=lambda: self._monitor.error,
             disconnect=self._disconnect,
             collect=self._collector.collect,
+            recycling=self._resources.recycling,
+            variables=self._resources.variables,
+            saved=lambda: self._resources.writes.checkpoints.shared,
         )
         state = State(rank=rank, world_size=size, initial_rank=rank, initial_world_size=size)
         health = Health(self._hooks, self._monitor, self._resources.leftovers, self._status_file)
         warm_up = None
-        if self._config.warm_spares:
+        if self._config.warm_spares and not self._resources.recycling.is_spent_by_entry:
             warm_up = WarmUp(
                 me=self._me,
                 setup=self._setup,
@@ -211,6 +222,7 @@ class _Worker:
             self._hooks,
             health,
             self._resources.termination,
+            self._resources.recycling,
             self._new_attempt,
             warm_up,
         )
@@ -249,7 +261,8 @@ class _Worker:
             backend_waits=self._resources.groups.is_waiting,
         )
         clock = OutageClock(plan.cause, start, heard_at, self._recovered)
-        self._resources.steps.follow(scope.progress, clock, plan.score.best)
+        self._resources.follow(plan, scope, clock)
+        self._resources.steps.listeners.append(self._reporter.stepped)
         if self._config.warm_spares:
             self._resources.handover.offer()
         entry = Entry(
@@ -264,7 +277,7 @@ class _Worker:
             clock=clock,
             announce=functools.partial(self._reporter.attempt_began, plan, start),
             function=self._function,
-            finish=self._participants.finish,
+            finish=self._finish,
         )
 
         def detach() -> None:
@@ -284,7 +297,10 @@ class _Worker:
             reporter=self._reporter,
             detach=detach,
             soft_timeout=self._config.soft_timeout,
-            amend_exit=self._resources.termination.amend,
+            termination=self._resources.termination,
+            recycling=self._resources.recycling,
+            remembers=lambda: self._resources.memory.step is not None,
+            keeps_size=self._setup.is_script and self._setup.rules.respawns,
             steps=self._resources.steps,
             add_replays=self._resources.memory.replays.add_to,
             collect=self._collector.collect,
@@ -296,6 +312,10 @@ class _Worker:
         def first_ping(step: int | None) -> None:
             self._reporter.first_ping(step)
             self._resources.steps.first_ping()
+
+        def restored() -> None:
+            clock.built()
+            self._resources.writes.checkpoints.resume(self._resources.memory.step or 0)
 
         safe_points = SafePoints(self._session, scope, self._resources.memory.flush)
         return Services(
@@ -312,11 +332,17 @@ class _Worker:
             limits_changed=extension.refresh,
             unprotect=extension.unprotect,
             last_restart=lambda: clock.restart,
-            restored=clock.built,
+            restored=restored,
+            newest_checkpoint=lambda: self._resources.newest_checkpoint(store),
             first_ping=first_ping,
             updates=self._resources.steps.updates,
             await_device=cuda.synchronize,
         )
+
+    def _finish(self) -> None:
+        self._participants.finish()
+        if self._resources.variables.stands_in_for_zero:
+            self._resources.writes.checkpoints.check_saves_go_on(returned=True)
 
     def _recovered(self, restart: Restart | None) -> None:
         if restart:

@@ -3,18 +3,18 @@
 import contextlib
 import multiprocessing
 import os
+import shlex
 import types
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from inprocess import _text
-from inprocess._diagnostics.blame import is_secondary
+from inprocess._launch.variables import RESUME_ARGUMENTS
 from inprocess._restart.process_changes import ProcessChanges
 from inprocess._script.own_modules import OwnModules, drop_values
 from inprocess._script.script import Script
 from inprocess._torch.patches import Patches
+from inprocess.call import CallWrapper
 
 
 class Runs:
@@ -25,36 +25,36 @@ class Runs:
         self._modules = OwnModules(script.folder, os.getcwd())
         self._globals: dict[str, Any] = {}
 
-    def run(self) -> None:
-        """If one of its modules cannot be imported again, starts over with the former ones."""
+    def run(self, call: CallWrapper) -> None:
         try:
-            return self._run_once()
-        except Exception as error:
-            if is_secondary(error) or not (culprit := self._modules.failed_import(error)):
-                raise
-            self.forget()
-            self._modules.keep(culprit, _text.exception(error))
-            if dist.is_initialized():
-                raise
-        return self._run_once()
+            self._run_once(self._resume_arguments(call))
+        finally:
+            if call.warming_up:  # Its finalizers must run while files are still read-only.
+                self.forget()
 
     def forget(self) -> None:
         """Comes only if there is a restart, so the last run ends as it would under Python."""
         self._undo.close()
 
-    def _run_once(self) -> None:
+    def _resume_arguments(self, call: CallWrapper) -> list[str]:
+        words = shlex.split(os.environ.get(RESUME_ARGUMENTS, ""))
+        if not words or not call.iteration or not (path := call._services.newest_checkpoint()):
+            return []
+        return [word.replace("{checkpoint}", path) for word in words]
+
+    def _run_once(self, arguments: list[str]) -> None:
         main, undo = self._script.new_module(), self._undo
         self._globals, patches = vars(main), Patches(lambda module, error: None)
         changes = ProcessChanges(patches, self._runs_again)
         undo.callback(drop_values, vars(main))
-        undo.callback(lambda: self._modules.forget(changes.undo()))
+        undo.callback(self._modules.forget)
+        undo.callback(changes.undo)
         method = multiprocessing.get_start_method(allow_none=True)
         undo.callback(multiprocessing.set_start_method, method, force=True)
         self._modules.watch(patches)
-        patches.add(torch.optim.Optimizer, "__init__", self._make_optimizer)
         patches.add(torch, "set_num_interop_threads", _set_threads_once)
         try:
-            self._script.run(main)
+            self._script.run(main, arguments)
         except BaseException as error:
             if os.getpid() == self._pid and not isinstance(error, SystemExit | KeyboardInterrupt):
                 drop_values(vars(main))
@@ -65,10 +65,6 @@ class Runs:
     def _runs_again(self, frames: list[types.FrameType]) -> bool:
         names = frames[0].f_globals
         return names is self._globals or self._modules.is_imported_anew(str(names.get("__name__")))
-
-    def _make_optimizer(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-        self._modules.imports_are_done()
-        wrapped(*args, **kwargs)
 
 
 def _set_threads_once(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:

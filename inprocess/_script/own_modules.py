@@ -6,20 +6,16 @@ them, such as a learning rate that it multiplied by the world size.
 
 import importlib.machinery
 import itertools
-import logging
 import marshal
 import os
 import sys
-import traceback
 import types
 from typing import Any
 
 from inprocess._diagnostics.origin import is_library
-from inprocess._restart.process_changes import Change
 from inprocess._torch.patches import Patches
 
 _DEFINITIONS = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
-_log = logging.getLogger("inprocess")
 
 
 class OwnModules:
@@ -31,9 +27,6 @@ class OwnModules:
         self._code: dict[str, bytes] = {}
         """By file. Each is read once, so that editing it changes no job that is running."""
         self._names: set[str] = set()
-        self._former: dict[str, tuple[types.ModuleType, list[Change]]] = {}
-        """What to go back to, until it is seen that a module can be imported again."""
-        self._kept = False
 
     def watch(self, patches: Patches) -> None:
         patches.add(importlib.machinery.SourceFileLoader, "get_code", self._get_code)
@@ -41,47 +34,15 @@ class OwnModules:
     def is_imported_anew(self, name: str) -> bool:
         """So is all in such a package, since only an import binds a module to its package."""
         packages = itertools.accumulate(name.split("."), "{}.{}".format)
-        return not self._kept and not self._names.isdisjoint(packages)
+        return not self._names.isdisjoint(packages)
 
-    def forget(self, undone: list[Change]) -> None:
+    def forget(self) -> None:
         """A package that has no code of its own stays, and must not offer the old modules."""
         for name in filter(self.is_imported_anew, list(sys.modules)):
-            module = sys.modules.pop(name)
-            if name in self._former:
-                self._release(name, module)
-            else:
-                self._former[name] = module, [change for change in undone if change.module == name]
+            self._release(name, sys.modules.pop(name))
             package, _, last = name.rpartition(".")
             if not self.is_imported_anew(package):
                 getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
-
-    def imports_are_done(self) -> None:
-        for name in self._former.keys() & sys.modules.keys():
-            self._release(name, self._former.pop(name)[0])
-
-    def failed_import(self, error: BaseException) -> str | None:
-        """The module that raised `error` when it was imported again, if one did."""
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        names = (
-            f.f_globals.get("__name__") for f in frames[::-1] if f.f_code.co_name == "<module>"
-        )
-        return next((name for name in names if name in self._former), None)
-
-    def keep(self, culprit: str, problem: str) -> None:
-        """Goes back to the former modules for good. Some register a thing, which works once."""
-        former, self._former, self._kept = self._former, {}, True
-        sys.modules.update({name: module for name, (module, _) in former.items()})
-        for name, (module, changes) in former.items():
-            package, _, last = name.rpartition(".")
-            getattr(sys.modules.get(package), "__dict__", {}).setdefault(last, module)
-            for change in changes:
-                change.redo()
-        _log.warning(
-            "inprocess: %s cannot be imported a second time (%s). So the script's modules are kept "
-            "from now on, with the rank that they have read and all that was done to them.",
-            culprit,
-            problem,
-        )
 
     def _release(self, name: str, module: object) -> None:
         """The collector may have frozen it. What stands under its name may be another module."""

@@ -9,6 +9,7 @@ import pkgutil
 import runpy
 import sys
 import types
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -52,9 +53,9 @@ class Script:
             main.__annotations__ = {}
         return main
 
-    def run(self, main: types.ModuleType) -> None:
+    def run(self, main: types.ModuleType, more_arguments: Sequence[str] = ()) -> None:
         """Compiles it anew, since what torch has compiled for old code reads the old globals."""
-        sys.argv, sys.modules["__main__"] = list(self._argv), main
+        sys.argv, sys.modules["__main__"] = [*self._argv, *more_arguments], main
         if self._source is None:  # Python's own way in. The public ones leave `__main__` again.
             vars(runpy)["_run_module_as_main"](self._module or "__main__", bool(self._module))
             return

@@ -31,6 +31,21 @@ def devices() -> list[int]:
     return [index for index in range(torch.cuda.device_count()) if _has_context(index)]
 
 
+def count() -> int:
+    """How many GPUs are visible. Torch asks NVML, which leaves CUDA alone."""
+    return torch.cuda.device_count() if torch.version.cuda or torch.version.hip else 0
+
+
+def has_read_devices() -> bool:
+    """Whether `CUDA_VISIBLE_DEVICES` has been read for good, as by `torch.cuda.is_available()`."""
+    if torch.cuda.is_initialized() or not torch.version.cuda:
+        return torch.cuda.is_initialized() or bool(torch.version.hip)
+    try:
+        return bool(_driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    except (OSError, AttributeError):  # There is no driver.
+        return False
+
+
 def own_device() -> int | None:
     """The GPU that this rank works on, or `None` if it has used none. For the function's thread."""
     return _choose(torch.cuda.current_device()) if torch.cuda.is_initialized() else None

@@ -19,7 +19,7 @@ from inprocess.state import State
 
 def _refuse(mesh: object) -> NoReturn:
     raise RestartError(
-        "This DeviceMesh was built in an attempt that has ended, whose ranks or groups were others. "
+        "This DeviceMesh was built in an attempt that has ended, with other ranks or groups. "
         "Build it, and the tensors and models on it, anew in each attempt."
     )
 
@@ -27,7 +27,7 @@ def _refuse(mesh: object) -> NoReturn:
 class EndedMesh(DeviceMesh):
     """A mesh whose coordinates and groups can no longer be read."""
 
-    _coordinate_on_dim = _dim_group_names = property(_refuse)  # type: ignore[assignment]
+    _coordinate_on_dim = _dim_group_names = property(_refuse)
 
 
 _meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,8 @@ class OptimizerSteps:
         self.before: list[Callable[[Optimizer], None]] = []
         self.after: Callable[[], None] = lambda: None
         self._any = self._traced = False
+        self.is_mid_step = False
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._pid = os.getpid()
         patches.add(Optimizer, "__init__", self._construct)
         stack.enter_context(register_optimizer_step_pre_hook(self._before))
@@ -38,6 +41,16 @@ class OptimizerSteps:
         """Whether the function has had an optimizer whose steps can be seen."""
         return self._any and not self._traced
 
+    @property
+    def are_hidden(self) -> bool:
+        """Whether the compiler has traced a step."""
+        return self._traced
+
+    def shapes(self) -> set[tuple[int, ...]]:
+        """Those of the parameters that have been stepped."""
+        groups = (group for one in list(self._optimizers) for group in one.param_groups)
+        return {tuple(parameter.shape) for group in groups for parameter in group["params"]}
+
     def _construct(self, wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)
         self._any = True
@@ -47,12 +60,14 @@ class OptimizerSteps:
         if not torch.compiler.is_compiling() and self.before and self._is_real():
             for listener in self.before:
                 listener(optimizer)
+            self._optimizers.add(optimizer)
+            self.is_mid_step = True
 
     def _after(self, *arguments: object) -> None:
         if torch.compiler.is_compiling():
             self._traced = True
         elif self._is_real():
-            self._any = True
+            self._any, self.is_mid_step = True, False
             self.after()
 
     def _is_real(self) -> bool:

@@ -62,6 +62,8 @@ class Progress:
         self.pings = self.updates = 0
         self.updated = 0.0
         """When an optimizer last ended a step. `updates` counts those. They are no pings."""
+        self.got_going = 0.0
+        """When the first ping or optimizer step came."""
         self.counts_from: int | None = None
         """If set, `updates` stand in for the steps that no ping names."""
         self._steps: int | None = None
@@ -86,7 +88,7 @@ class Progress:
 
     def steps(self) -> tuple[int | None, int | None]:
         """The first step and the highest."""
-        if self.step is None and self.counts_from is not None:
+        if self.step is None and self.counts_from is not None and self.updates:
             return self.counts_from, self.counts_from + self.updates
         return self.first_step, self.step
 

@@ -21,7 +21,7 @@ class WholeJob:
 
     def goes_on(self) -> bool:
         """Whether a member is left that may yet need a replacement."""
-        members = [child for child in self._children if child.code is None and _belongs(child)]
+        members = [child for child in self._children if child.code is None and belongs(child)]
         return bool(members) and not self.is_complete()
 
     def is_complete(self) -> bool:
@@ -44,7 +44,7 @@ class WholeJob:
     def exit_code(self) -> int:
         """Ranks that the job went on without do not count. All that finished it must exit 0."""
         finishers = self._finishers()
-        newest = {child.rank: child for child in self._children if _belongs(child)}
+        newest = {child.rank: child for child in self._children if belongs(child)}
         failed = [child.code for child in finishers or newest.values() if child.code]
         if not failed and finishers != []:
             return 0
@@ -72,7 +72,7 @@ class OneRank:
         return self._client is not None
 
     def goes_on(self) -> bool:
-        child = next(child for child in reversed(self._children) if _belongs(child))
+        child = next(child for child in reversed(self._children) if belongs(child))
         status = child.status
         if child.code is None:
             self._stop_watching()
@@ -80,7 +80,7 @@ class OneRank:
         if child is not self._watched:
             self._stop_watching()
             self._watched, self._code = child, None
-            if status.job_address and status.outcome in ("", "refused"):
+            if status.job_address and status.outcome in ("", "refused", "recycled"):
                 self._client = AdminClient(status.job_address, m.Watch(child.rank))
         self._listen()
         return self.watching
@@ -112,6 +112,6 @@ class OneRank:
         self._client = None
 
 
-def _belongs(child: Child) -> bool:
+def belongs(child: Child) -> bool:
     """A replacement that has not been let in has no part in the job's outcome."""
     return not child.replaces or child.status.joined

@@ -1,6 +1,7 @@
 """Starts the ranks, passes signals on, replaces the lost, and outlives them all."""
 
 import contextlib
+import itertools
 import math
 import os
 import signal
@@ -18,7 +19,8 @@ from inprocess._membership.transport.job_address import JobAddress
 from inprocess._os.output import has_room
 from inprocess._reporting import status
 from inprocess.cli._child import Child, adopt_orphans
-from inprocess.cli._jobs import OneRank, WholeJob
+from inprocess.cli._jobs import OneRank, WholeJob, belongs
+from inprocess.exception import JobStopped
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _HANDLED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCHLD}
@@ -26,14 +28,28 @@ _GRACE = 30.0
 _LOOK_INTERVAL = 0.05
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_LIFE = 0.25, 60.0, 600.0
 _MOST_FALSE_STARTS = 3
+_OVER = "completed", "ended", "refused"
+_NEW = status.WorkerStatus()
 
 
 class Supervisor:
     """The main loop of `inprocess run`."""
 
-    def __init__(self, command: list[str], folder: Path, *, whole_job: bool, respawn: bool) -> None:
-        self._command, self._folder, self._respawn = command, folder, respawn
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        *,
+        whole_job: bool,
+        respawn: bool | None,
+        wrap: bool,
+        most_relaunches: int,
+    ) -> None:
+        self._command, self._folder, self._respawn, self._wrap = command, folder, respawn, wrap
+        self._whole_job, self._most_relaunches = whole_job, most_relaunches
+        self._relaunches, self._gave_up = 0, False
         self._children: list[Child] = []
+        self._serials = itertools.count()
         self._job = (WholeJob if whole_job else OneRank)(self._children)
         self._environs: dict[int, Mapping[str, str]] = {}
         self._vacancies: dict[Child, float] = {}
@@ -49,10 +65,11 @@ class Supervisor:
         self._signals.add(signal.SIGCONT)  # It continues a process whatever that does with it.
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
 
-    def start(self, environ: Mapping[str, str], seen: tuple[str, ...] = ()) -> None:
-        file = self._folder / f"{len(self._children)}.jsonl"
-        status.append(file, status.WorkerStatus(seen=seen))
-        self._children.append(child := Child(self._command, environ, file, self._mask))
+    def start(self, environ: Mapping[str, str], first: status.WorkerStatus = _NEW) -> None:
+        file = self._folder / f"{next(self._serials)}.jsonl"
+        status.append(file, first)
+        moved = first.inherited.variables if first.inherited else {}
+        self._children.append(child := Child(self._command, {**environ, **moved}, file, self._mask))
         self._environs.setdefault(child.rank, environ)
 
     def supervise(self) -> int:
@@ -63,9 +80,9 @@ class Supervisor:
                 self._suspend()
             elif info and info.si_signo != signal.SIGCHLD:
                 self._pass_on(info.si_signo)
-        return (
-            128 + self._ended_by if self._ended_by else self._job.exit_code() or self._cut_short()
-        )
+        if self._ended_by:
+            return 128 + self._ended_by
+        return JobStopped.code if self._gave_up else self._job.exit_code() or self._cut_short()
 
     def _cut_short(self) -> int:
         """The exit code for ranks that returned, but may have done so early."""
@@ -85,6 +102,8 @@ class Supervisor:
 
     def _step(self) -> bool:
         self._reap()
+        if not self._ended_by and not self._gave_up:
+            self._relaunch_if_all_are_lost()
         now, goes_on = time.monotonic(), self._job.goes_on() and not self._ended_by
         if goes_on:
             self._replace(now)
@@ -104,11 +123,9 @@ class Supervisor:
         return _LOOK_INTERVAL if busy else min(max(self._kill_at - time.monotonic(), 0), 60)
 
     def _replace(self, now: float) -> None:
-        if (
-            self._respawn
-            and (job_address := self._job.job_address())
-            and job_address != self._job_address
-        ):
+        wanted = self._vacancies or any(map(_is_applying, self._running))
+        if wanted and (job_address := self._job.job_address()) not in (None, self._job_address):
+            assert job_address
             self._job_address = job_address
             job_address.write(self._folder / "card")
         for lost in [lost for lost, due in self._vacancies.items() if due <= now]:
@@ -117,7 +134,37 @@ class Supervisor:
             if self._job_address or not met:
                 del self._vacancies[lost]
                 address_file = {variables.REPLACES: str(self._folder / "card")} if met else {}
-                self.start({**self._environs[lost.rank], **address_file}, lost.status.seen)
+                heir = lost.status.outcome == "recycled" or not lost.status.joined
+                self.start({**self._environs[lost.rank], **address_file}, _after(lost, heir))
+
+    def _relaunch_if_all_are_lost(self) -> None:
+        """With no process left to keep the job, a new one goes on from what these have left."""
+        members = {child.rank: child for child in self._children if belongs(child)}
+        alone = self._whole_job or all(
+            e.get("WORLD_SIZE", "1") == "1" for e in self._environs.values()
+        )
+        if not alone or any(child.code is None for child in members.values()):
+            return
+        statuses = {child: child.status for child in members.values()}
+        recycled = any(s.outcome == "recycled" for s in statuses.values())
+        killed = any((c.code or 0) < 0 and s.respawn and s.joined for c, s in statuses.items())
+        if not (recycled or killed) or any(s.outcome in _OVER for s in statuses.values()):
+            return
+        if time.monotonic() - min(child.started for child in statuses) > _LONG_LIFE:
+            self._relaunches = 0
+        self._relaunches += killed
+        if self._relaunches > self._most_relaunches:
+            self._gave_up = True
+            _say(f"every process was lost {self._relaunches} times, so the job ends with code 93.")
+            return
+        for child in self._running:  # They would look for the job that has gone.
+            child.process.kill()
+            child.process.wait()
+        self._vacancies.clear()
+        self._children.clear()
+        self._job, self._job_address = type(self._job)(self._children), None
+        for child in statuses:
+            self.start(self._environs[child.rank], _after(child, True))
 
     def _pass_on(self, signum: int) -> None:
         if signum not in _ENDING or any(c.status.preemption == signum for c in self._children):
@@ -159,9 +206,22 @@ class Supervisor:
             del self._failures[child.rank]
         failures = self._failures[child.rank]
         hopeless = not (child.replaces or status.job_address) and failures >= _MOST_FALSE_STARTS
-        if self._respawn and not status.outcome and (code or status.job_address) and not hopeless:
+        respawn = self._respawn
+        if respawn is None:  # Until it is in the wrapper, a process cannot say.
+            early = child.replaces or (self._wrap and code < 0 and not status.disabled)
+            respawn = status.respawn or (early and not status.joined)
+        if status.outcome == "recycled":
+            self._vacancies[child] = now
+        elif respawn and not status.outcome and (code or status.job_address) and not hopeless:
             self._failures[child.rank] += 1
             self._vacancies[child] = now + min(_FIRST_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE)
+
+
+def _after(lost: Child, heir: bool) -> status.WorkerStatus:
+    """The first status of the process that follows `lost`."""
+    last = lost.status
+    legacy = last.legacy if last.joined or last.outcome else last.inherited
+    return status.WorkerStatus(seen=last.seen, inherited=legacy if heir else None)
 
 
 def _say(text: str) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shlex
 import socket
 import sys
 import tempfile
@@ -12,15 +14,27 @@ import click
 
 from inprocess._launch import schedulers, variables
 from inprocess._launch.variables import Launch
+from inprocess._saves import records
 from inprocess.cli._child import end_descendants
 from inprocess.cli._command import command, module_option, wrap_option
 from inprocess.cli._supervisor import Supervisor
-from inprocess.config import from_environment
+from inprocess.config import FIELDS, from_environment
+
+_MOST_REPLACEMENTS = FIELDS["max_replacements"].default
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--nproc", type=click.IntRange(1, 1024), help="Ranks to start on this host.")
-@click.option("--respawn", is_flag=True, help="Starts a new process for one that is lost.")
+@click.option(
+    "--respawn/--no-respawn",
+    default=None,
+    help="Starts a new process for one that is lost. With --wrap, that is the default.",
+)
+@click.option(
+    "--resume-args",
+    metavar="ARGUMENTS",
+    help="With --wrap, added in restarts. {checkpoint} is the newest that the script has saved.",
+)
 @click.option(
     "--inject", metavar="PLAN", multiple=True, help="Faults to rehearse; may be repeated."
 )
@@ -30,7 +44,8 @@ from inprocess.config import from_environment
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
     nproc: int | None,
-    respawn: bool,
+    respawn: bool | None,
+    resume_args: str | None,
     inject: tuple[str, ...],
     wrap: bool,
     module: bool,
@@ -45,6 +60,7 @@ def run(
     \b
     Examples:
       inprocess run --nproc 4 --wrap -m package.train
+      inprocess run --nproc 4 --wrap --resume-args "--resume {checkpoint}" train.py
       inprocess run --nproc 4 --respawn train.py --epochs 3
       inprocess run --nproc 4 --inject "kill:rank=1,step=20" train.py
       torchrun --nproc-per-node 8 -m inprocess run train.py
@@ -56,7 +72,11 @@ def run(
     port = click.get_current_context().with_resource(reserved_port())
     try:
         environs = whole_job(nproc, port) if nproc else [_one_rank()]
-        if plan := from_environment(os.environ)[0].get("inject"):
+        ours = {variables.RESPAWN: {None: "default", True: "on", False: "off"}[respawn]}
+        if resume_args is not None:
+            ours[variables.RESUME_ARGUMENTS] = _checked(resume_args, wrap)
+        options = from_environment(os.environ)[0]
+        if plan := options.get("inject"):
             from inprocess._text.fault_plan import parse
 
             parse(str(plan), Launch.read(environs[0]).world_size)
@@ -64,19 +84,40 @@ def run(
         raise click.ClickException(str(error)) from None
     words = command(script, arguments, wrap=wrap, module=module)
     with tempfile.TemporaryDirectory(prefix="inprocess-") as folder:
-        supervisor = Supervisor(words, Path(folder), whole_job=bool(nproc), respawn=respawn)
+        supervisor = Supervisor(
+            words,
+            Path(folder),
+            whole_job=bool(nproc),
+            respawn=respawn,
+            wrap=wrap,
+            most_relaunches=int(str(options.get("max_replacements", _MOST_REPLACEMENTS))),
+        )
         try:
             for environ in environs:
-                supervisor.start(environ)
+                supervisor.start(environ | ours)
             code = supervisor.supervise()
         finally:
             end_descendants()
+            records.remove_drafts(records.read_all(Path(folder)))
         if plan and not code and not supervisor.met_a_wrapper:
             raise click.ClickException(
                 "No fault was injected, since the script never entered a wrapper. "
                 "Add --wrap to run an unmodified script."
             )
     sys.exit(code)
+
+
+def _checked(resume_args: str, wrap: bool) -> str:
+    if not wrap:
+        raise ValueError("--resume-args needs --wrap. A decorated function resumes by itself.")
+    try:
+        shlex.split(resume_args)
+    except ValueError as error:
+        raise ValueError(f"--resume-args {resume_args!r} cannot be split: {error}.") from None
+    for name in re.findall(r"(?<!\$)\{(\w*)\}", resume_args):
+        if name != "checkpoint":
+            raise ValueError(f"--resume-args has {{{name}}}, but only {{checkpoint}} is filled in.")
+    return resume_args
 
 
 @contextlib.contextmanager

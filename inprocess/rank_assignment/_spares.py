@@ -1,4 +1,4 @@
-"""The policy behind the option `spares`."""
+"""The policy behind the options `spares` and `elastic`."""
 
 import attrs
 
@@ -15,22 +15,39 @@ class Spares(RankAssignment):
     """Keeps `spares` of the launched processes waiting, and gives each lost rank to one of them."""
 
     spares: int
+    elastic: bool = False
 
     def __call__(self, roster: Roster) -> Roster:
         size, healthy = len(roster.hosts) - self.spares, set(roster.healthy)
+        if len(healthy) < size and self.elastic:
+            return roster.seat(roster.healthy)
         if len(healthy) < size:
-            raise RestartAbort(f"no spare is left to keep the world size at {size}")
+            raise RestartAbort(
+                f"no spare is left to keep the world size at {size} (launch more processes and set "
+                "the option spares, or set elastic to go on with fewer ranks)"
+            )
         kept = {rank: who for rank, who in enumerate(roster.previous[:size]) if who in healthy}
         stays = set(kept.values())
         waiting = (who for who in roster.healthy if who not in stays)
         return roster.seat(kept[rank] if rank in kept else next(waiting) for rank in range(size))
 
 
-def configure(policies: tuple[Step, ...], config: FaultToleranceConfig) -> tuple[Step, ...]:
+def keeps_size(config: FaultToleranceConfig, is_script: bool) -> bool:
+    """Whether the job waits for lost processes to be replaced, and does not shrink."""
+    if config.elastic is not None:
+        return not config.elastic
+    return is_script and not config.min_nodes and bool(config.spares or not config.grow)
+
+
+def configure(
+    policies: tuple[Step, ...], config: FaultToleranceConfig, fixed: bool
+) -> tuple[Step, ...]:
     """It comes before the code's policies, and in place of those that only close gaps."""
-    if not config.spares:
+    has_hot_spares = any(isinstance(policy, HotSpares) for policy in policies)
+    if not config.spares and (has_hot_spares or not fixed):
         return policies
-    if any(isinstance(policy, HotSpares) for policy in policies):
+    if has_hot_spares:
         raise ValueError("spares and HotSpares (or min_nodes) both choose the spares. Keep one.")
     undoing = ActivateAllRanks, FillGaps, ShiftRanks
-    return Spares(config.spares), *(p for p in policies if not isinstance(p, undoing))
+    first = Spares(config.spares, bool(config.elastic))
+    return first, *(p for p in policies if not isinstance(p, undoing))

@@ -49,6 +49,10 @@ class AdminServer:
             del self._requests[link]
             self._post.send(link, m.Survey(attempt, phase, m.slot(election.me.rank), ranks, outage))
 
+    def watched(self) -> set[int]:
+        """The launch ranks whose launchers are following the job."""
+        return {r.slot for r in self._requests.values() if isinstance(r, m.Watch)}
+
     def lost(self, link: int) -> None:
         self._requests.pop(link, None)
 

@@ -33,6 +33,12 @@ class FaultAnalysis:
         self.stopped_at = math.inf
         """When the first had stopped it. `conclude` finds that."""
 
+    def add_report(self, rank: int, report: m.Report) -> None:
+        """A fresh process reports for the one before it, in case that told another coordinator."""
+        others = (other for other in self.reports if other != rank)
+        if not report.who or m.slot(rank) not in map(m.slot, others):
+            self.reports[rank] = report
+
     def conclude(self, attempt: int, peers: Mapping[int, m.Peer]) -> tuple[m.Cause, set[int]]:
         """Returns the cause and all its culprits."""
         self.reports = {
@@ -45,10 +51,13 @@ class FaultAnalysis:
         if not culprits:
             hung = kind == "hang"
             text = "all ranks were waiting in collectives" if hung else "a connection was lost"
+            if self.reports and all(r.who and r.kind == "none" for r in self.reports.values()):
+                text = "every process was lost"
         else:
             deed = self._deed(kind, culprits[0])
             likewise = f", as did {m.named(culprits[1:])}" if culprits[1:] else ""
-            text = f"{peers[culprits[0]]} {deed}{likewise}"
+            who = self.reports.get(culprits[0], m.Report()).who or peers[culprits[0]]
+            text = f"{who} {deed}{likewise}"
         if others := [rank for rank in self.losses if kind != "loss" or rank not in culprits]:
             more = f", and {m.named(others[1:])} went too" if others[1:] else ""
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
@@ -138,5 +147,6 @@ class FaultAnalysis:
         if kind == "exception":
             return f"raised {report.text}"
         hung = f"hung, under {report.limit}" if report.limit else "hung"
+        hung = "polled, and no rank did any work" if report.polled else hung
         deeds = {"idle": hung, "returned": "returned while others were waiting for it"}
         return deeds.get(report.suspect, "kept the others waiting")

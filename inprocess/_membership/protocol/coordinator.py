@@ -2,12 +2,12 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from inprocess import _text
-from inprocess._membership.protocol import ladder
+from inprocess._membership.protocol import ladder, local_ranks
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.admin_server import AdminServer
 from inprocess._membership.protocol.admission import Admission
@@ -15,11 +15,14 @@ from inprocess._membership.protocol.barrier import Barrier
 from inprocess._membership.protocol.causes import FaultAnalysis
 from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.extensions import Extensions
+from inprocess._membership.protocol.health import RECYCLED
 from inprocess._membership.protocol.ledger import Ledger
 from inprocess._membership.protocol.planned_restarts import DRAINED, RestartPlanner
 from inprocess._membership.protocol.progress import ProgressTracker
 from inprocess._membership.protocol.quorum import ContactSender
 from inprocess._membership.protocol.rules import Rules
+from inprocess._membership.protocol.saves import Saves
+from inprocess._membership.protocol.vacancies import Vacancies, is_recycled
 from inprocess.exception import RestartAbort, RestartError
 
 _ROUTINE = m.Arrive, m.Ready
@@ -50,7 +53,10 @@ class Coordinator:
             m.View(()) if election.rendezvous else election.view
         )  # Each call counts from the start.
         self._analysis, self._progress = FaultAnalysis(), ProgressTracker(rules, past.score)
-        self._wait_until: float | None = None
+        self._vacancies = Vacancies(election, self._ledger, rules, self._admin.watched)
+        self._saves = Saves(past.saved, self._quorum)
+        self._local: dict[int, m.LocalPlacement] = {}
+        self._idle: set[int] = set()
         self._replay = m.Replay()
         self._speaker = next(iter(self._table.order), None)
         self._ran = set(self._table.active)
@@ -93,7 +99,7 @@ class Coordinator:
     def postpone(self, seconds: float) -> None:
         for barrier in self._barriers():
             barrier.postpone(seconds)
-        self._wait_until = self._wait_until and self._wait_until + seconds
+        self._vacancies.postpone(seconds)
 
     def due(self) -> float:
         if not self.election.acting:
@@ -102,9 +108,7 @@ class Coordinator:
             return -math.inf
         overdue = min(barrier.due for barrier in self._barriers())
         times = self.election.due(), overdue, self._beat_at, self._planner.due
-        return (
-            -math.inf if self._stale else min(*times, self._admin.due, self._wait_until or math.inf)
-        )
+        return -math.inf if self._stale else min(*times, self._admin.due, self._vacancies.due)
 
     def tick(self, now: float) -> None:
         self.election.tick(now)
@@ -117,8 +121,8 @@ class Coordinator:
         self._planner.tick(now)
         if now >= self._admin.due:
             self._admin.answer_askers(max(self._started, 0), self._activity())
-        if self._wait_until and now >= self._wait_until:
-            self._wait_until = 0.0
+        if now >= self._vacancies.due:  # Some rank has held the roster up meanwhile.
+            self._vacancies.due = math.inf
         if self._stale:
             self._send_contacts()
         if now >= self._beat_at:
@@ -146,12 +150,18 @@ class Coordinator:
         if not isinstance(message, _ROUTINE) and self._planner.hear(rank, message, now):
             self._stop(now, planned=self._planner.reason)
         match message:
-            case m.Arrive(report, keys) if self._phase is not Phase.FINISH:
+            case m.Arrive(report) if self._phase is not Phase.FINISH:
                 self._stop(now, by=rank)
-                self._analysis.reports[rank], self._table.keys[rank] = report, keys
+                self._analysis.add_report(rank, report)
                 self._analysis.left_at[rank] = now - message.waited
-                self._arrived.add(rank)
+                self._note_arrival(rank, message)
                 self._barrier.awaited.discard(rank)
+            case m.Saved():
+                self._saves.saved(rank, message, self._contacts.line)
+            case m.Resumed() if self._phase is Phase.RUN:
+                self._saves.resumed(message)
+            case m.Idle(idle) if self._phase is Phase.RUN:
+                self._idle.add(rank) if idle else self._idle.discard(rank)
             case m.Ready(serial, port) if self._phase is Phase.PLAN and serial == self._serial:
                 self._port = port if rank == self._table.order[0] else self._port
                 self._barrier.awaited.discard(rank)
@@ -192,6 +202,12 @@ class Coordinator:
             case m.Quit(text):
                 self.election.end("abort", f"{self._table.peers[rank]} {text}", now)
 
+    def _note_arrival(self, rank: int, arrival: m.Arrive) -> None:
+        self._table.keys[rank] = arrival.keys
+        self._vacancies.arrived(rank, arrival)
+        self._saves.add(arrival.saved)
+        self._arrived.add(rank)
+
     def _absent(self, rank: int, now: float) -> None:
         """A spare's absence disturbs nobody, unless a roster that names it is being announced."""
         self._extensions.set(rank, 0)
@@ -231,14 +247,17 @@ class Coordinator:
     def _let_in(self, now: float) -> None:
         may_enter = self._phase in (Phase.RUN, Phase.GATHER) and not self._finished
         for rank, arrival in self._admission.admit(may_enter).items():
-            self._table.keys[rank] = arrival.keys
-            self._arrived.add(rank)
+            self._note_arrival(rank, arrival)
+            if arrival.report.who:
+                self._analysis.add_report(rank, arrival.report)
             self._extensions.tell(rank)
             self._planner.admitted(now)
             if self._phase is Phase.RUN and self._rules.warm_spares:
                 address, size = self._table.peers[self._speaker or 0].address, len(self._ran)
                 self._quorum.send(rank, m.Standby(address, self._port, self._started, size))
-            self._note(f"{self._table.peers[rank]} has joined as a spare, in place of a lost one")
+            if self._phase is Phase.RUN or self._rules.replacement_wait:  # Or the restart says it.
+                peer = self._table.peers[rank]
+                self._note(f"{peer} has joined as a spare, in place of a lost one")
         if self._admission.roll_is_due:
             self._send_contacts()
             self._admission.call_roll()
@@ -253,6 +272,8 @@ class Coordinator:
                 self.election.end("abort", self._analysis.cut_short, now)
                 return
             self._finish(now)
+        if self._phase is Phase.RUN and self._idle and self._idle >= self._barrier.awaited:
+            self._stop(now, idle=True)
         if self._barrier.awaited or not self.election.settled:
             return
         if self._phase is Phase.GATHER:
@@ -271,7 +292,7 @@ class Coordinator:
         self._ledger.died(rank, loss)
         self._planner.review_at(now)
         self._stale = True
-        if self._phase is not Phase.RUN:
+        if self._phase is not Phase.RUN and not is_recycled(loss):
             primary = loss.primary and rank in self._ran and rank not in self._arrived
             self._analysis.losses[rank] = m.Loss(loss.text, primary)
 
@@ -296,10 +317,11 @@ class Coordinator:
         loss: bool = False,
         dump: bool = False,
         planned: str = "",
+        idle: bool = False,
     ) -> None:
         if self._phase is Phase.RUN:
             self._analysis.first, self._stopped_at = by, now
-            self._quorum.broadcast(m.Stop(loss, dump, planned))
+            self._quorum.broadcast(m.Stop(loss, dump, planned, idle))
         if self._phase in (Phase.RUN, Phase.PLAN):
             self._enter(Phase.GATHER, now)
 
@@ -308,6 +330,8 @@ class Coordinator:
         self._planner.weigh_drains()
         if leaving := self._ledger.leaving:
             self._discard(leaving, now)
+            return
+        if self._vacancies.await_recycled(now):
             return
         # If all know of a plan, a dead coordinator may have started it for ranks now dead too.
         ended = max(self._started, -1 if self._planned == math.inf else int(self._planned))
@@ -318,6 +342,7 @@ class Coordinator:
                 cause, culprits = decision.amend(cause, self._analysis.losses), {*decision.culprits}
             if not self._carry_out(decision, now):
                 return
+            cause = self._saves.conclude(cause, self._analysis.reports)
             lost = cause.kind == "loss" or not self._ran.isdisjoint(self._analysis.losses)
             if end := self._progress.judge(cause, self._analysis.reports, lost):
                 self.election.end(end.kind, end.text, now, end.signature)
@@ -351,37 +376,44 @@ class Coordinator:
         try:
             roster = self._table.propose(self._rules.chain, culprits)
         except (RestartAbort, RestartError) as error:
-            if isinstance(error, RestartError) or not self._awaits_replacements(now):
+            if isinstance(error, RestartError) or not self._vacancies.await_lost(now):
                 text = _text.one_line(str(error), 2000) + (f", after {cause.text}" if cause else "")
                 self.election.end(
                     "error" if isinstance(error, RestartError) else "abort", text, now
                 )
             return False
-        if not self._rules.suffices(roster) and self._awaits_replacements(now):
+        if not self._rules.suffices(roster) and self._vacancies.await_lost(now):
             return False
         if discarded := self._quorum.voters.difference(roster.healthy):
             self._discard(dict.fromkeys(discarded, "was discarded by the rank policy"), now)
             return False
+        if self._recycle(roster.active, now):
+            return False
         self._table.adopt(roster)
         return True
 
-    def _awaits_replacements(self, now: float) -> bool:
-        if self.election.rendezvous or not (wait := self._rules.replacement_wait):
-            return False
-        if self._wait_until is None:
-            self._wait_until = now + wait
-            self._note(f"too few ranks are left; waiting up to {wait:g} s for replacements")
-        return now < self._wait_until
+    def _recycle(self, active: Sequence[int], now: float) -> bool:
+        """Returns whether some of these must first make way for fresh processes."""
+        vacancies, score = self._vacancies, self._progress.next_score
+        self._local = local_ranks.place([self._table.peers[r] for r in active], vacancies.bound)
+        ranks = vacancies.to_recycle(self._local, self._analysis.reports, score.recycling)
+        if ranks and not self._quorum.fresh:  # A newcomer must first count as the others do.
+            self._ledger.leaving |= dict.fromkeys(vacancies.next_turn(ranks), RECYCLED)
+            self._discard(self._ledger.leaving, now)
+        return bool(ranks)
 
     def _discard(self, reasons: Mapping[int, str], now: float) -> None:
         self._contacts.send_contacts(self._view(), reasons)
         # The coordinator goes last: a successor would not see the others' links close.
         for rank in sorted(reasons.keys() - {self.election.me.rank} or reasons):
             for_good = reasons[rank] in (DRAINED, ladder.MISCOMPUTES)
-            self.election.dismiss(rank, m.Out("discarded", reasons[rank], for_good), now)
+            local = self._local.get(rank)
+            out = m.Out("discarded", reasons[rank], for_good, local.device if local else None)
+            self.election.dismiss(rank, out, now)
 
     def _announce(self, cause: m.Cause | None, culprits: set[int], now: float) -> None:
-        self._serial, self._wait_until = self._serial + 1, None
+        self._serial += 1
+        self._vacancies.filled()
         self.election.close_rendezvous()
         self._enter(Phase.PLAN, now)
         self._send_contacts()
@@ -389,7 +421,11 @@ class Coordinator:
         promotions = self._table.promotions(self._ran) if cause else ""
         census = self._table.census() if self._rules.census else None
         census = census and self._analysis.add_to(census, culprits, self._table.peers)
-        blamed = _blamed(cause, culprits)
+        blamed, peers = _blamed(cause, culprits), self._table.peers
+        if self._table.exchanged:
+            self._local = local_ranks.place(
+                [peers[r] for r in order[:active]], self._vacancies.bound
+            )
         for placement, rank in enumerate(order):
             plan = m.Plan(
                 self._serial,
@@ -402,6 +438,8 @@ class Coordinator:
                 self._progress.next_score,
                 census if placement in (0, len(order) - 1) else None,
                 replay=self._replay,
+                local=self._local.get(rank),
+                saved=self._saves.files,
             )
             if placement == 0:
                 plan = msgspec.structs.replace(
@@ -414,8 +452,9 @@ class Coordinator:
     def _start(self, now: float) -> None:
         self._started, self._planned = self._attempt, -1
         stopped_at = min(self._stopped_at, self._analysis.stopped_at)
-        self._analysis = FaultAnalysis()
+        self._analysis, self._idle = FaultAnalysis(), set()
         self._progress.accept()
+        self._saves.begin()
         self.election.started()
         self._stale |= self._ledger.started()
         self._speaker = self._table.order[0]
@@ -454,13 +493,13 @@ class Coordinator:
 
     def _view(self) -> m.View:
         view, fresh = self._ledger.add_to(self._table.view()), sorted(self._quorum.fresh)
-        score = self._progress.score
-        return msgspec.structs.replace(view, fresh=tuple(fresh), started=self._started, score=score)
+        past = {"started": self._started, "score": self._progress.score, "saved": self._saves.files}
+        return msgspec.structs.replace(view, fresh=tuple(fresh), **past)
 
     def _activity(self) -> str:
         if self._phase in (Phase.RUN, Phase.FINISH):
             return "running" if self._phase is Phase.RUN else "finishing"
-        if self._wait_until:
+        if self._vacancies.are_awaited:
             return "waiting for replacements"
         return "restarting" if self._started >= 0 else "starting"
 

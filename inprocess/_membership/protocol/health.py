@@ -6,6 +6,9 @@ import attrs
 import msgspec
 from msgspec.structs import replace
 
+RECYCLED = "made way for a fresh process"
+"""The finding on a process that was healthy, but could not run the function again."""
+
 
 class Health(enum.Enum):
     """The state of a launch rank."""
@@ -71,14 +74,16 @@ def after(entry: Entry, event: Event, limits: Thresholds, finding: str = "") -> 
         case _, Event.RETIRED:
             return replace(entry, health=Health.RETIRED, finding=finding)
         case Health.DEAD, Event.APPLIED:
-            spent = entry.replacements >= limits.replacements
+            spent = entry.replacements >= limits.replacements and entry.finding != RECYCLED
             return replace(entry, health=Health.RETIRED if spent else Health.RESTARTING)
         case Health.DEAD, _:
             return entry
         case _, Event.LOST:
             return replace(entry, health=Health.DEAD, finding=finding or entry.finding)
         case Health.RESTARTING, Event.ADMITTED:
-            return Entry(Health.STALE, replacements=entry.replacements + 1)
+            return Entry(
+                Health.STALE, replacements=entry.replacements + (entry.finding != RECYCLED)
+            )
         case Health.RESTARTING, _:
             return entry
         case Health.STALE, Event.STARTED:

@@ -1,10 +1,12 @@
 """The coordinator's ledger of health, and the ranks that must leave at the next roster."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.election import Election
-from inprocess._membership.protocol.health import Entry, Event, Health, Thresholds, after
+from inprocess._membership.protocol.health import RECYCLED, Entry, Event, Health, Thresholds, after
 from inprocess._membership.protocol.ladder import MISCOMPUTES
 
 
@@ -55,6 +57,14 @@ class Ledger:
         self._table.order.append(peer.rank)
         self._replacements[m.slot(peer.rank)] = peer.rank
         self.kept.discard(m.slot(peer.rank))
+
+    def recycled(self) -> list[int]:
+        """The launch ranks whose fresh processes have yet to join."""
+        return [s for s, e in self.entries.items() if e.health.absent and e.finding == RECYCLED]
+
+    def give_up_on(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self.entries[slot] = replace(self[slot], finding="left, and no fresh process came")
 
     def started(self) -> bool:
         """Returns whether anything changed."""

@@ -7,6 +7,7 @@ import attrs
 from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol import saves
 from inprocess._membership.protocol.monitors import Monitored, Monitors
 from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.search import Search
@@ -38,6 +39,8 @@ class Local:
     """Seconds since the function last made progress."""
     step: Callable[[], int | None] = lambda: None
     outage: Callable[[], dict[str, float]] = dict
+    started: int = -1
+    """The last attempt, if the launcher has started all of the job's processes anew."""
 
 
 @attrs.define
@@ -70,6 +73,10 @@ class Member:
         self.confirmed = 0
         self.failing: m.Failing | None = None
         """Some rank of this attempt is sure to raise."""
+        self.saved: saves.Files = ()
+        """What this process has saved or heard of since the last plan."""
+        self.receipt = self.resumed = 0
+        """The last `Saved` that was confirmed, and the steps from which the attempt has resumed."""
         self.notices: list[str] = []
         self.applying = self._latecomer = contacts.running
         self.fence_at = math.inf
@@ -80,7 +87,7 @@ class Member:
         self.link: int | None = None
         self.monitors, self.monitored = Monitors(local.me, post), Monitored()
         self._silence: _Silence | None = None
-        self._started = -1
+        self._started = local.started
         self._finished = self._may_leave = False
         self._doubts: dict[int, float] = {}
         self._departure: m.Loss | None = None
@@ -99,6 +106,10 @@ class Member:
         return [*filter(None, [self.link]), *self.monitors.links, *self.monitored.links]
 
     def say(self, message: m.Message) -> None:
+        if isinstance(message, m.Saved):
+            self.saved = saves.merged(self.saved, message.files)
+        elif isinstance(message, m.Arrive) and self.saved:
+            message = replace(message, saved=saves.merged(message.saved, self.saved))
         if isinstance(message, m.Arrive | m.Extend | m.Checked | m.Preempt | m.Leave | m.Quit):
             self._repeated[type(message)] = message
         if isinstance(message, m.Arrive):
@@ -207,11 +218,16 @@ class Member:
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
                 self.counter, self.failing = SafePointCounter(), None
+                self.saved, self.resumed = (), 0
                 self._repeated.pop(m.Arrive, None)
             case m.Standby():
                 self.standby = message
             case m.Failing():
                 self.failing = message
+            case m.Saved(files, serial):
+                self.saved, self.receipt = saves.merged(self.saved, files), serial or self.receipt
+            case m.Resumed(steps):
+                self.resumed = steps
             case m.Confirm(serial):
                 self.confirmed = serial
             case m.Stop():

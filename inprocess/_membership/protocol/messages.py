@@ -36,6 +36,10 @@ Action = Literal["", "regroup", "stop"]
 
 Scope = Literal["rank", "host", "task"]
 
+Wear = Literal["", "used", "failed", "spent"]
+"""Of a process that its launcher can recycle: it has entered the function; it has failed to do so
+again; or it is known to be good for one entry only."""
+
 CheckKind = Literal["clean", "bad", "drift", "repeated drift"]
 DiagnosisKind = Literal["transient", "hardware", "data", "drift"]
 
@@ -66,6 +70,10 @@ class Peer(Record, frozen=True):
     """Its task in a SLURM job array."""
     kept: bool = False
     """If it dies, its launcher comes to ask for the job's outcome."""
+    group: str = ""
+    """The `GROUP_RANK` that it was launched with. A host may have several of torchrun's agents."""
+    local_rank: int = 0
+    """And its `LOCAL_RANK`."""
 
     def __str__(self) -> str:
         return f"rank {slot(self.rank)} ({self.host}, pid {self.pid})"
@@ -87,6 +95,59 @@ class Score(Record, frozen=True):
     """Attempts in a row that gained too little."""
     planned: int = 0
     """Restarts that were no fault's doing."""
+    streaks: dict[str, int] = {}
+    """How many attempts in a row each exception has ended."""
+    failed_at: str = ""
+    """For a script that reports no steps, how far the last attempt got."""
+    repeats: int = 0
+    """How many attempts in a row got just as far."""
+    recycling: int = 0
+    """Since the job's last step, 1 has recycled the processes that failed, and 2 all used ones."""
+
+
+class SavedFile(Record, frozen=True):
+    """A file that `torch.save` or safetensors wrote, known by its contents wherever it is."""
+
+    key: str
+    """A digest of its size and of samples of it."""
+    paths: tuple[bytes, ...]
+    """Where it has been, the likeliest first."""
+    attempt: int
+    size: int = -1
+    """Negative for the draft of a save that is under way."""
+    steps: int = 0
+    """How many optimizer steps lie behind it. With any, it is a checkpoint."""
+    rank: int = 0
+    """The launch rank that saved it."""
+    exact: bool = False
+    """No other contents have its key."""
+    weights: Literal["", "other", "model"] = ""
+    """Whether it holds floating-point tensors, and whether any has the shape of a parameter."""
+    optimizer: bool = False
+    stands_for_folder: bool = False
+    """It is the metadata of a distributed checkpoint."""
+    by_local_zero: bool = False
+    followed: bool = False
+    """Its attempt made another step, so all that belongs to it was written."""
+    cut: bool = False
+    """A rank was lost in its attempt, or the one that saved it failed."""
+
+    @property
+    def is_draft(self) -> bool:
+        return self.size < 0
+
+
+class LocalPlacement(Record, frozen=True):
+    """An active rank's number on its node, and the node's in the attempt."""
+
+    rank: int = 0
+    world_size: int = 1
+    group_rank: int = 0
+    group_world_size: int = 1
+    device: int = 0
+    """Its `LOCAL_RANK` under `--wrap`."""
+    has_zero: bool = True
+    """Some active process there was launched with `LOCAL_RANK` 0."""
 
 
 class Check(Record, frozen=True):
@@ -151,6 +212,7 @@ class View(Record, frozen=True):
     """With `score`, for when none is left but replacements that have seen no attempt."""
     score: Score = Score()
     exchanged: tuple[int, int] | None = None
+    saved: tuple[SavedFile, ...] = ()
 
 
 class Census(Record, frozen=True):
@@ -197,6 +259,17 @@ class Report(Record, frozen=True):
     check: Check | None = None
     searching: bool = False
     """It left out a batch, to find the one that makes a step fail."""
+    counted: bool = False
+    """It is a script that reports no steps, so `first_step` and `step` count its optimizer's."""
+    trained: int = 0
+    """The optimizer steps behind its weights, those before it resumed included."""
+    remembers: bool = False
+    polled: bool = False
+    """It was stopped since no rank did any work."""
+    reentry: Literal["", "once", "twice"] = ""
+    """It raised ahead of its first step, at a line that it had passed, and can be recycled."""
+    who: str = ""
+    """The process that it is about, if that has gone and a fresh one reports for it."""
 
 
 class Cause(Record, frozen=True):
@@ -215,6 +288,9 @@ class Cause(Record, frozen=True):
     has_optimizer: bool = False
     """So a spare knows that a ping ahead of the optimizer is not the first step."""
     diagnosis: Diagnosis | None = None
+    trained: int = 0
+    """As in a `Report`, and so is `remembers`."""
+    remembers: bool = False
 
 
 class Silence(Record, frozen=True):
@@ -264,6 +340,30 @@ class Arrive(Message, frozen=True):
     """When it left, by the sender's clock."""
     waited: float = 0.0
     """For how long since then the sender has run hooks, or looked for a coordinator."""
+    wear: Wear = ""
+    device: int | None = None
+    """Under `--wrap`, the `LOCAL_RANK` with which it has started CUDA."""
+    saved: tuple[SavedFile, ...] = ()
+    """What it has saved or heard of since the last plan."""
+
+
+class Saved(Message, frozen=True):
+    """Tells of files, ahead of their taking their names. The coordinator sends `serial` back."""
+
+    files: tuple[SavedFile, ...]
+    serial: int = 0
+
+
+class Resumed(Message, frozen=True):
+    """A rank has read a checkpoint, or restored a step. The coordinator passes this on."""
+
+    steps: int
+
+
+class Idle(Message, frozen=True):
+    """Whether the sender has long done no work, ahead of its first step after a fault."""
+
+    idle: bool
 
 
 class Ready(Message, frozen=True):
@@ -470,6 +570,8 @@ class Plan(Message, frozen=True):
     census: Census | None = None
     """For the first rank and the last, so that the loss of one loses no record."""
     replay: Replay = Replay()
+    local: LocalPlacement | None = None
+    saved: tuple[SavedFile, ...] = ()
     promotions: str = ""
     """This and the rest are for rank 0 alone."""
     speaker_was_lost: bool = False
@@ -501,6 +603,8 @@ class Stop(Message, frozen=True):
     loss: bool
     dump: bool = False
     planned: str = ""
+    idle: bool = False
+    """No rank does any work, so each counts as stalled."""
 
 
 class Beat(Message, frozen=True):
@@ -546,10 +650,13 @@ class Out(Message, frozen=True):
     text: str
     for_good: bool = False
     """A replacement would be turned away."""
+    device: int | None = None
+    """The `LOCAL_RANK` that a fresh process in the receiver's place will have."""
 
 
 AdminRequest = Watch | Drain | Ask
 Verdict = Release | End | Out
+_OnFiles = Saved | Resumed
 _OfAttempt = (
     Arrive | Ready | Fault | Returned | Finished | Alive | Extend | Preempt | Count | Parked
 )
@@ -557,6 +664,8 @@ Up = (
     Hello
     | Join
     | _OfAttempt
+    | _OnFiles
+    | Idle
     | Failing
     | Confirm
     | Checked
@@ -568,7 +677,18 @@ Up = (
 )
 _OnAttempt = Plan | Start | Standby | Failing | Confirm | Stop | Extension | Poll | Target | Finish
 Down = (
-    Hello | Offer | Welcome | Update | _OnAttempt | Beat | Roll | Notice | Survey | Leave | Verdict
+    Hello
+    | Offer
+    | Welcome
+    | Update
+    | _OnAttempt
+    | _OnFiles
+    | Beat
+    | Roll
+    | Notice
+    | Survey
+    | Leave
+    | Verdict
 )
 
 

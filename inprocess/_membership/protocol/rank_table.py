@@ -95,11 +95,13 @@ class RankTable:
 
     def promotions(self, ran: Set[int]) -> str:
         """The end of a restart's log line: ", spare 8 as rank 3"."""
-        promoted = self.active - ran
+        promoted, slots = self.active - ran, set(map(m.slot, ran))
+        new = {rank for rank in promoted if m.slot(rank) in slots}
         placements = [
             (rank, placement) for placement, rank in enumerate(self.order) if rank in promoted
         ]
         shown = [
-            f", spare {m.slot(rank)} as rank {placement}" for rank, placement in placements[:4]
+            f", {'a new process' if rank in new else f'spare {m.slot(rank)}'} as rank {placement}"
+            for rank, placement in placements[:4]
         ]
         return "".join(shown) + (f" and {len(placements) - 4} more" if len(placements) > 4 else "")

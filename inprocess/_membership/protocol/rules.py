@@ -21,6 +21,8 @@ class Rules:
     grow: bool = False
     warm_spares: bool = False
     replacement_wait: float = 0.0
+    respawns: bool = False
+    """The launchers replace lost processes, and the job is to wait for that."""
     least_ranks: int = 1
     least_active: int = 1
 

@@ -206,7 +206,9 @@ def _introduce(rank: int, host: str, address: str, port: int) -> m.Peer:
     machine = hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {address}".encode())
     host = _text.one_line(host, 255)
     task, kept = os.environ.get("SLURM_ARRAY_TASK_ID", "")[:20], variables.KEPT in os.environ
-    return m.Peer(rank, host, machine.hexdigest()[:16], address, port, os.getpid(), task, kept)
+    where = machine.hexdigest()[:16], address, port, os.getpid()
+    group, local_rank = os.environ.get("GROUP_RANK", "")[:20], variables.local_rank(os.environ)
+    return m.Peer(rank, host, *where, task, kept, group, local_rank)
 
 
 def is_dead(peer: m.Peer) -> bool:

@@ -48,6 +48,9 @@ class Snapshot(NamedTuple):
     failing: m.Failing | None
     fence_at: float
     lingering: bool
+    saved: tuple[m.SavedFile, ...]
+    receipt: int
+    resumed: int
     counter: SafePointCounter
     """Shared on purpose: each of its fields has one writer, and a safe point sends no message."""
 
@@ -246,5 +249,8 @@ class Session:
             member.failing,
             member.fence_at,
             self._node.lingering,
+            member.saved,
+            member.receipt,
+            member.resumed,
             member.counter,
         )

@@ -1,0 +1,81 @@
+"""The job's record of the files that its ranks have saved, which outlives any one of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.quorum import Quorum
+
+_MOST_FILES, _MOST_PATHS, _BACKUPS = 256, 6, 2
+
+Files = tuple[m.SavedFile, ...]
+
+
+def merged(known: Files, news: Iterable[m.SavedFile]) -> Files:
+    """Oldest first. A path keeps its last two files, since the last may never have got there."""
+    by_key = {file.key: file for file in known}
+    for file in news:
+        earlier = by_key.pop(file.key, None)
+        by_key[file.key] = _combined(earlier, file) if earlier and not file.is_draft else file
+    claims, kept = Counter[bytes](), list[m.SavedFile]()
+    for file in sorted(by_key.values(), key=lambda f: (f.attempt, f.steps))[::-1]:
+        if any(claims[path] < 2 for path in file.paths):
+            kept.append(file)
+        claims.update(file.paths)
+    wanted = sorted(kept, key=lambda f: (f.is_draft or f.weights == "model", f.steps), reverse=True)
+    chosen = {file.key for file in wanted[:_MOST_FILES]}
+    return tuple(file for file in kept[::-1] if file.key in chosen)
+
+
+def _combined(earlier: m.SavedFile, later: m.SavedFile) -> m.SavedFile:
+    """What is saved again unchanged, as a file of arguments is, holds no more training."""
+    paths = tuple(dict.fromkeys([*later.paths, *earlier.paths]))[:_MOST_PATHS]
+    pick = min if later.exact else max
+    file = pick(later, earlier, key=lambda file: file.steps)
+    return replace(file, paths=paths, followed=earlier.followed or later.followed)
+
+
+class Saves:
+    """The coordinator's copy of the record, and its word that the running attempt has resumed."""
+
+    def __init__(self, files: Files, quorum: Quorum) -> None:
+        self.files, self._quorum = files, quorum
+        self._resumed, self._any = 0, False
+
+    def begin(self) -> None:
+        self.files = tuple(file for file in self.files if not file.is_draft)
+        self._resumed, self._any = 0, False
+
+    def add(self, files: Files) -> None:
+        self.files = merged(self.files, files) if files else self.files
+
+    def saved(self, rank: int, saved: m.Saved, line: tuple[m.Peer, ...]) -> None:
+        """Passes the files on to some successors, and the attempt's first to all, and confirms."""
+        self.add(saved.files)
+        copy = m.Saved(saved.files)
+        if not self._any and not all(file.is_draft for file in saved.files):
+            self._any = True
+            self._quorum.broadcast(copy)
+        for peer in [peer for peer in line if peer.rank != rank][:_BACKUPS]:
+            self._quorum.send(peer.rank, copy)
+        self._quorum.send(rank, m.Saved((), saved.serial))
+
+    def resumed(self, resumed: m.Resumed) -> None:
+        if resumed.steps > self._resumed:
+            self._resumed = resumed.steps
+            self._quorum.broadcast(resumed)
+
+    def conclude(self, cause: m.Cause, reports: Mapping[int, m.Report]) -> m.Cause:
+        """Marks the files whose save the fault may have cut, and adds the steps to `cause`."""
+        own = [file for file in self.files if file.attempt == cause.attempt]
+        reached = max([0, *(r.trained for r in reports.values()), *(file.steps for file in own)])
+
+        def judged(file: m.SavedFile) -> m.SavedFile:
+            cut = cause.kind == "loss" or file.rank in cause.culprits
+            return replace(file, followed=file.steps < reached, cut=cut)
+
+        self.files = tuple(judged(f) if f.attempt == cause.attempt else f for f in self.files)
+        remembers = any(report.remembers for report in reports.values())
+        return replace(cause, trained=reached, remembers=remembers)

@@ -1,0 +1,67 @@
+"""Bounds the set-up of an attempt in which ranks only poll, as for a lock that a lost rank left.
+
+Polling runs bytecode, which counts as progress until the first ping. So after a fault, and until
+its first step, each rank says when it has long done no work. Once all have, they are stopped.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from inprocess._interfaces.participant import Participant
+from inprocess._membership.protocol import messages as m
+from inprocess._os import clock
+from inprocess._os.activity import Activity
+from inprocess._os.threads import Background
+from inprocess._watchdog.interrupt import Interrupter
+from inprocess._watchdog.progress import Progress
+from inprocess._watchdog.watchdog import Watchdog
+
+
+class PollingWatch(Participant):
+    """A rank may be idle for `soft_timeout`, or for twice as long as any set-up has taken it."""
+
+    def __init__(
+        self, watchdog: Watchdog, interrupter: Interrupter, say: Callable[[m.Message], None]
+    ) -> None:
+        self._watchdog, self._interrupter, self._say = watchdog, interrupter, say
+        self._thread, self._over = Background("inprocess-polling"), threading.Event()
+        self._progress, self._longest, self._was_idle = Progress(), 0.0, False
+
+    def follow(self, progress: Progress, after_fault: bool) -> None:
+        self._progress, self._was_idle = progress, False
+        if after_fault and self._watchdog.soft < math.inf:
+            over = self._over = threading.Event()
+            self._thread.submit(lambda: self._watch(progress, over))
+
+    def release(self, aborted: bool) -> None:
+        self._over.set()
+        progress, self._progress = self._progress, Progress()
+        if progress.began and not self._was_idle:
+            took = (progress.got_going or time.monotonic()) - progress.began
+            self._longest = max(self._longest, took)
+
+    def close(self) -> None:
+        self._over.set()
+        self._thread.finish(self._watchdog.soft)
+
+    def _watch(self, progress: Progress, over: threading.Event) -> None:
+        period = min(self._watchdog.soft / 4, 2.0)
+        limit, activity, lines = max(self._watchdog.soft, 2 * self._longest), None, set[object]()
+        worked_at = clock.now()
+        while not over.wait(period) and not progress.got_going:
+            activity = activity or Activity()
+            here = {(frame.f_code, frame.f_lineno) for frame in self._interrupter.stack()[-8:]}
+            excused = progress.unprotected or progress.compiling or self._watchdog.own_limit()
+            excused = excused or self._watchdog.debugging or not progress.began
+            if activity.has_worked() or excused or not here <= lines:
+                worked_at = clock.now()
+            lines |= here
+            self._report(clock.now() - worked_at >= limit, over)
+        self._report(False, over)
+
+    def _report(self, idle: bool, over: threading.Event) -> None:
+        if idle != self._was_idle and not over.is_set():
+            self._was_idle = idle
+            self._say(m.Idle(idle))

@@ -1,0 +1,225 @@
+"""Follows the job's checkpoints, and ends the job rather than let an attempt set one back."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.saves import Files, merged
+from inprocess._membership.transport.session import Session
+from inprocess._os import audit
+from inprocess._saves import records
+from inprocess._watchdog.interrupt import RankShouldRestart
+from inprocess._watchdog.progress import Progress
+
+_PATIENCE = 2.0
+"""For the coordinator's answer, and for word that another rank has resumed."""
+_MOST_IN_A_STEP, _MOST_OWN = 64, 4096
+
+
+class Checkpoints:
+    """One process's knowledge of the files that the job has saved, and of how far it has trained.
+
+    `watch` is called once there is a checkpoint, and must then pass each file access to `heard`.
+    """
+
+    def __init__(
+        self,
+        me: m.Peer,
+        session: Callable[[], Session],
+        status_file: Path | None,
+        steps_are_hidden: Callable[[], bool],
+        watch: Callable[[], None],
+    ) -> None:
+        self._me, self._session, self._status_file, self._watch = me, session, status_file, watch
+        self._own: dict[str, m.SavedFile] = {}
+        self._earlier: dict[str, m.SavedFile] = {}
+        """The checkpoints of earlier attempts, by key."""
+        self.shared: Files = records.read_all(status_file.parent) if status_file else ()
+        """The job's record as the attempt began, and what this process has added."""
+        self._attempt, self._progress, self._resumed = 0, Progress(), 0
+        self._serials, self._told = itertools.count(1), (0, 0)
+        self._steps_are_hidden, self._saves = steps_are_hidden, 0
+        self._copying = threading.local()
+
+    def follow(self, plan: m.Plan, progress: Progress) -> None:
+        self._attempt, self._progress, self._resumed = plan.attempt, progress, 0
+        self.shared, self._told, self._saves = plan.saved, (0, 0), 0
+        self._copying = threading.local()
+        known = [*self._own.values(), *plan.saved]
+        self._earlier = {file.key: file for file in known if not file.is_draft}
+        if self.exist:
+            self._watch()
+        if plan.local and not plan.local.rank:
+            with audit.unheard():
+                records.remove_drafts(plan.saved)
+
+    @property
+    def exist(self) -> bool:
+        """Whether an earlier attempt has left any."""
+        return any(file.steps for file in list(self._earlier.values()))
+
+    @property
+    def resumed(self) -> int:
+        """The steps behind what any rank of this attempt has read or restored."""
+        news = self._session().snapshot
+        current = news.start and news.plan and news.plan.attempt == self._attempt
+        self._resumed = max(self._resumed, news.resumed if current else 0)
+        return self._resumed
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps behind this rank's weights. Saves stand in for compiled steps."""
+        return self.resumed + (self._saves if self._steps_are_hidden() else self._progress.updates)
+
+    def resume(self, steps: int) -> None:
+        if steps > self.resumed:
+            self._resumed = steps
+            self._session().say(m.Resumed(steps))
+
+    def drafting(self, folder: str) -> None:
+        """Announces a draft, so that it is removed if this process is killed."""
+        self._tell([m.SavedFile(f"draft {self._me.rank}", (os.fsencode(folder),), self._attempt)])
+
+    def saving(self, written: str, path: str, found: m.SavedFile, is_draft: bool) -> None:
+        """Records the file at `written`, which is or will be `path`. `found` has its contents."""
+        key, size, exact = records.fingerprint(written)
+        self._saves += found.weights == "model"
+        file = replace(found, key=key, size=size, exact=exact, paths=(os.fsencode(path),))
+        file = replace(file, attempt=self._attempt, steps=self.steps, rank=m.slot(self._me.rank))
+        if is_draft:
+            self.protect(path, "overwrite", unless=key if exact else "")
+        self._earlier.pop(key, None)
+        self._add([replace(file, by_local_zero=not self._me.local_rank)])
+        if file.steps:
+            self._watch()
+
+    def heard(self, access: audit.Access) -> None:
+        kind, path, source = access
+        if kind == "read" and self._earlier:
+            # A copy is known by its contents too, and counts once it is read itself.
+            if vars(self._copying).pop("source", None) != path:
+                self.resume(file.steps if (file := records.identify(path, self._earlier)) else 0)
+        elif kind in ("write", "copy"):
+            self._copying.source = source
+            self.protect(path, "overwrite")
+        elif kind in ("remove", "rename") and not os.path.islink(path):
+            self.protect(path, "delete" if kind == "remove" else "overwrite")
+        elif kind == "clear" and self._at_risk():
+            for folder, _, names in os.walk(path):
+                for name in [name for name in names if not Path(folder, name).is_symlink()]:
+                    self.protect(os.path.join(folder, name), "delete")
+        if source:
+            self._moved(source, path, is_copy=kind == "copy")
+
+    def is_checkpoint(self, path: str) -> bool:
+        return bool((file := records.identify(path, self._earlier | self._own)) and file.steps)
+
+    def protect(self, path: str, deed: str, unless: str = "") -> None:
+        """Ends the job if `path` holds more training than this attempt, which has not resumed."""
+        if not (file := records.identify(path, self._at_risk())) or file.key == unless:
+            return
+        session = self._session()
+        if session.wait(lambda news: news.resumed or None, _PATIENCE) and self.resumed:
+            return
+        self._end(
+            f"attempt {self._attempt} has not resumed from a checkpoint, and after {self.steps} "
+            f"steps would {deed} {path!r}, which holds {file.steps}. That file is unharmed: "
+            "run the script again so that it resumes from there. To have restarts resume, pass "
+            'inprocess run --wrap --resume-args "--resume {checkpoint}" with the script\'s own '
+            "flag, have the script load its checkpoint if there is one, or use remember()"
+        )
+
+    def check_saves_go_on(self, returned: bool = False) -> None:
+        """Ends the job if its regular saves have stopped with the loss of `LOCAL_RANK` 0.
+
+        A script that keeps only its best model may rightly save no more, so this waits for three
+        intervals, or for the function's end.
+        """
+        if not (interval := _interval(self._earlier.values())):
+            return
+        if self._progress.updates < interval * (1 if returned else 3) + (not returned):
+            return
+        session = self._session()
+        if session.wait(lambda news: news.saved or None, _PATIENCE):
+            self._earlier = {k: replace(f, by_local_zero=False) for k, f in self._earlier.items()}
+            return
+        self._end(
+            f"the job saved every {interval} steps on the process with LOCAL_RANK 0, which is "
+            f"gone, and has saved nothing in the {self._progress.updates} steps since. Save where "
+            "call.state.local_rank or the rank is 0, since LOCAL_RANK names the device"
+        )
+
+    def _at_risk(self) -> dict[str, m.SavedFile]:
+        if not self._earlier or self.resumed:
+            return {}
+        steps = self.steps + self._steps_are_hidden()
+        return {key: file for key, file in list(self._earlier.items()) if file.steps > steps}
+
+    def _end(self, text: str) -> None:
+        session = self._session()
+        session.say(m.Quit(text, for_good=True))
+        session.wait(lambda news: news.verdict, _PATIENCE)
+        raise RankShouldRestart
+
+    def _moved(self, source: str, path: str, is_copy: bool) -> None:
+        """Adds the new name of each file that is, or lies in, `source`."""
+        if not self._own and not self._earlier:
+            return
+        old, new = (os.fsencode(_real(name)) for name in (source, path))
+        moved = []
+        for file in (self._earlier | self._own).values():
+            names = [new + p[len(old) :] for p in file.paths if (p + b"/").startswith(old + b"/")]
+            if names and file.steps:
+                paths = [*file.paths, *names] if is_copy else [*names, *file.paths]
+                moved.append(replace(file, paths=tuple(dict.fromkeys(paths))))
+        self._earlier |= {file.key: file for file in moved if file.key in self._earlier}
+        if moved:
+            self._add(moved)
+
+    def _add(self, saved: list[m.SavedFile]) -> None:
+        for file in saved:
+            known = self._own.pop(file.key, None)
+            self._own[file.key] = merged((known,), [file])[0] if known else file
+        while len(self._own) > _MOST_OWN:
+            del self._own[next(iter(self._own))]
+        self._tell(saved)
+
+    def _tell(self, saved: list[m.SavedFile]) -> None:
+        """Returns once the record would outlive this process. A flood of files is no checkpoint."""
+        steps, count = self._told
+        count = count + 1 if steps == self.steps else 1
+        self._told = self.steps, count
+        if count > _MOST_IN_A_STEP and not any(file.weights == "model" for file in saved):
+            return
+        self.shared = merged(self.shared, saved)
+        if self._status_file:
+            records.write(self._status_file, self.shared)
+        self.confirm(tuple(saved))
+
+    def confirm(self, saved: Files = ()) -> bool:
+        """Asks the coordinator, and returns whether the attempt was still running there."""
+        session, serial = self._session(), next(self._serials)
+        session.say(m.Saved(saved, serial))
+        session.wait(lambda news: news.stop or news.receipt >= serial or None, _PATIENCE)
+        return not session.snapshot.stop
+
+
+def _real(path: str) -> str:
+    """Resolves the folder alone: a link that is renamed leaves its target where it is."""
+    folder, name = os.path.split(path.rstrip("/"))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _interval(saved: Iterable[m.SavedFile]) -> int:
+    """The steps between saves, if they were regular and all made on `LOCAL_RANK` 0. Else 0."""
+    files = [file for file in saved if file.steps]
+    if not files or not all(file.by_local_zero for file in files):
+        return 0
+    steps = sorted({f.steps for f in files if b"best" not in os.path.basename(f.paths[0]).lower()})
+    gaps = {later - earlier for earlier, later in itertools.pairwise(steps)} or set(steps)
+    return gaps.pop() if len(gaps) == 1 else 0

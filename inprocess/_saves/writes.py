@@ -1,0 +1,273 @@
+"""Makes each `torch.save` and safetensors save atomic, against a restart and against a kill.
+
+The hooks are on what those functions call, since the user may have imported them by name.
+"""
+
+import contextlib
+import inspect
+import logging
+import math
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from inprocess._diagnostics import errors
+from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._os import audit, files, introspection
+from inprocess._os.threads import poll
+from inprocess._saves import contents, records
+from inprocess._saves.checkpoints import Checkpoints
+from inprocess._torch import cuda
+from inprocess._torch.patches import Patches
+from inprocess._torch.steps import OptimizerSteps
+from inprocess._watchdog.interrupt import Interrupter, RankShouldRestart
+from inprocess._watchdog.scope import Gate
+from inprocess.state import State
+
+_DCP = "torch.distributed.checkpoint"
+_GAP = 0.25
+"""Writes that follow each other this closely are taken for the parts of one checkpoint."""
+_log = logging.getLogger("inprocess")
+
+
+class Writes(Participant):
+    """Holds a restart off while a checkpoint is written, and writes each file as a draft first."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        stack: contextlib.ExitStack,
+        interrupter: Interrupter,
+        optimizers: OptimizerSteps,
+        make_checkpoints: Callable[[Callable[[], None]], Checkpoints],
+    ) -> None:
+        self._interrupter, self._optimizers = interrupter, optimizers
+        self._listening = stack.enter_context(contextlib.ExitStack())
+        self._is_listening = False
+        self.checkpoints = make_checkpoints(self._listen)
+        self._gate: Gate | None = None
+        """The last attempt's. There is none ahead of the first, nor in a warm-up."""
+        self._saving, self._steps = threading.local(), 0
+        self._wrote_at, self._truncated = 0.0, ""
+        """Since the last optimizer step: the function's last write, and a checkpoint it emptied."""
+        optimizers.before.append(self._stepping)
+        for name in ("_open_zipfile_writer", "_open_file_like"):
+            patches.add(torch.serialization, name, self._open)
+        for name in ("_save", "_legacy_save"):
+            patches.add(torch.serialization, name, self._pickle)
+        for module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+            patches.add_on_import(module, "serialize_file", self._serialize)
+        patches.add_on_import("safetensors", "safe_open.__init__", _open_safetensors)
+        patches.add_on_import(f"{_DCP}.filesystem", "_FileSystemWriter.finish", self._finish_folder)
+
+    def begin(self, state: State, store: Endpoint) -> None:
+        self._gate, self._wrote_at, self._truncated = None, 0.0, ""
+
+    def follow(self, gate: Gate) -> None:
+        self._gate = gate
+
+    def drain(self, patient: Callable[[], bool]) -> None:
+        """Lets the function finish a checkpoint of several files, or one that it has opened."""
+        interrupter, steps = self._interrupter, self._steps
+
+        def is_writing() -> bool:
+            if not interrupter.inside or self._steps != steps:
+                return False
+            if self._gate and interrupter.thread in self._gate.atomics:
+                return True
+            if errors.is_waiting(interrupter.stack()):
+                return False
+            with contextlib.suppress(OSError):
+                if self._truncated and files.identity(self._truncated) in files.open_for_writing():
+                    return True
+            return time.monotonic() < self._wrote_at + _GAP
+
+        if self._wrote_at:
+            poll(lambda: not is_writing() or not patient(), math.inf, 0.002)
+
+    def _stepping(self, optimizer: object) -> None:
+        self._wrote_at, self._truncated, self._steps = 0.0, "", self._steps + 1
+
+    def _listen(self) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            self._listening.enter_context(audit.listening(self._heard))
+
+    def _heard(self, access: audit.Access) -> None:
+        if not (gate := self._gate) or _is_our_thread():
+            return
+        self.checkpoints.heard(access)
+        if access.kind == "append" or not self._interrupter.is_user_thread():
+            return
+        if access.kind == "write" and self.checkpoints.is_checkpoint(access.path):
+            self._truncated, self._wrote_at = access.path, time.monotonic()
+            if threading.get_ident() not in gate.atomics:  # The save that is to fill it must come.
+                cuda.synchronize()
+                self._refuse_garbage(gate)
+                if gate.begun and self._interrupter.demand and not self._interrupter.exception():
+                    raise RankShouldRestart
+        elif access.kind != "read" and time.monotonic() < self._wrote_at + _GAP:
+            self._wrote_at = time.monotonic()
+
+    def _open(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        target, *mode = args
+        if mode == ["rb"] or not self._is_watched(target):
+            return wrapped(*args, **kwargs)
+        return self._opened(target, lambda place: wrapped(place, *mode, **kwargs))
+
+    @contextlib.contextmanager
+    def _opened(self, target: Any, open_writer: Callable[[Any], Any]) -> Iterator[Any]:
+        with self._save(target) as place, open_writer(place) as writer:
+            yield writer
+
+    def _pickle(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        """A tensor that is pickled is saved to a buffer, and that may happen inside a save."""
+        if vars(self._saving).get("found", True) is None:
+            self._saving.found = contents.of_object(args[0], self._optimizers.shapes())
+        return wrapped(*args, **kwargs)
+
+    def _serialize(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        tensors, *rest = args
+        target = rest.pop(0) if rest else kwargs.pop("filename")
+        if not self._is_watched(target):
+            return wrapped(tensors, target, *rest, **kwargs)
+        with self._save(target) as place:
+            self._saving.found = contents.of_safetensors(tensors, self._optimizers.shapes())
+            return wrapped(tensors, place, *rest, **kwargs)
+
+    def _finish_folder(self, wrapped: Any, writer: Any, args: Any, kwargs: Any) -> None:
+        """Torch writes a distributed checkpoint's metadata last, and reads it first."""
+        wrapped(*args, **kwargs)
+        path = os.path.realpath(os.path.join(writer.path, ".metadata"))
+        if self._gate and not _is_our_thread() and os.path.isfile(path):
+            with audit.unheard():
+                self.checkpoints.saving(path, path, contents.DISTRIBUTED, is_draft=False)
+
+    def _is_watched(self, target: Any) -> bool:
+        """A buffer is no file, and torch's distributed checkpoints save each tensor by itself."""
+        if not self._gate or _is_our_thread() or "found" in vars(self._saving):
+            return False
+        if isinstance(target, str | os.PathLike):
+            return True
+        try:
+            is_file = stat.S_ISREG(os.fstat(target.fileno()).st_mode)
+        except Exception:
+            return False
+        callers = introspection.callers(inspect.currentframe(), most=8)
+        return is_file and not any(
+            str(f.f_globals.get("__name__")).startswith(_DCP) for f in callers
+        )
+
+    @contextlib.contextmanager
+    def _save(self, target: Any) -> Iterator[Any]:
+        """Yields what to write to in place of `target`."""
+        gate, thread = self._gate, threading.get_ident()
+        assert gate
+        depth, is_function = gate.atomics.get(thread, 0), self._interrupter.is_user_thread()
+        try:
+            if is_function and not depth:
+                cuda.synchronize()  # Behind a collective that waits, only the abort ends this.
+            gate.atomics[thread], self._saving.found = depth + 1, None
+            if not depth and not (is_function and self._refills(gate, target)):
+                self._refuse_garbage(gate)
+            self._note_write(is_function)
+            if isinstance(target, str | os.PathLike):
+                yield from self._write_path(os.fspath(target))
+            else:
+                yield target
+                written = f"/proc/self/fd/{target.fileno()}"
+                self._record(written, os.readlink(written), is_draft=False)
+            self._note_write(is_function)
+        finally:
+            vars(self._saving).pop("found", None)
+            gate.atomics.update({thread: depth}) if depth else gate.atomics.pop(thread, None)
+
+    def _refills(self, gate: Gate, target: Any) -> bool:
+        """Whether it fills a checkpoint that was emptied just now, when all was still sound."""
+        return (
+            bool(self._truncated) and not gate.begun and not isinstance(target, str | os.PathLike)
+        )
+
+    def _note_write(self, is_function: bool) -> None:
+        if is_function and self.checkpoints.steps:
+            self._wrote_at = time.monotonic()
+
+    def _refuse_garbage(self, gate: Gate) -> None:
+        """A collective that is aborted on a GPU yields garbage, also if a peer aborts it.
+
+        So does an update that the interrupt has cut.
+        """
+        spoiled = gate.begun and self._optimizers.is_mid_step
+        if spoiled or (cuda.devices() and (gate.stopping or not self.checkpoints.confirm())):
+            if self._interrupter.exception() or not self._interrupter.is_user_thread():
+                _log.warning(
+                    "inprocess: a save is left out, since it may hold an ended attempt's garbage."
+                )
+            raise RankShouldRestart
+
+    def _write_path(self, path: str) -> Iterator[str]:
+        """The draft has the file's own name, which torch writes into the archive."""
+        real = os.path.realpath(path)
+        folder = os.path.join(os.path.dirname(real), records.DRAFT_PREFIX + os.urandom(6).hex())
+        draft = os.path.join(folder, os.path.basename(path))
+        try:
+            with audit.unheard():
+                prepared = self._prepare(draft, real)
+                if not prepared:
+                    self.checkpoints.protect(real, "overwrite")
+            yield draft if prepared else path
+            if not prepared:
+                self._record(real, real, is_draft=False)
+                return
+            if files.identity(draft) != prepared:  # From 0.8, safetensors replaces a link too.
+                real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            self._record(draft, real, is_draft=True)
+            with audit.unheard():
+                shutil.move(draft, real)  # It copies to a file that is a mount point.
+        finally:
+            with audit.unheard():
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _prepare(self, draft: str, real: str) -> tuple[int, int] | None:
+        """Makes an empty draft like the file, and returns its identity.
+
+        There is none for a special file, for one that this process holds open, as `tempfile` does,
+        or where the save will fail, or can only write in place.
+        """
+        old = os.stat(real) if os.path.exists(real) else None
+        if old and not (stat.S_ISREG(old.st_mode) and os.access(real, os.W_OK)):
+            return None
+        if old and files.identity(real) in files.open_for_writing():
+            return None
+        self.checkpoints.drafting(folder := os.path.dirname(draft))
+        try:
+            os.mkdir(folder)
+            os.close(os.open(draft, os.O_CREAT, 0o666))
+        except OSError:
+            return None
+        if old:
+            with contextlib.suppress(OSError):
+                shutil.copystat(real, draft)
+                os.chown(draft, -1, old.st_gid)
+                os.chown(draft, old.st_uid, -1)
+        return files.identity(draft)
+
+    def _record(self, written: str, path: str, is_draft: bool) -> None:
+        with audit.unheard(), contextlib.suppress(OSError):  # It may be writable alone.
+            if os.path.isfile(written) and (found := self._saving.found):
+                self.checkpoints.saving(written, path, found, is_draft)
+
+
+def _open_safetensors(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """The class has opened the file already, in its `__new__`."""
+    audit.announce("read", args[0] if args else kwargs["filename"])
+
+
+def _is_our_thread() -> bool:
+    return threading.current_thread().name.startswith("inprocess-")
