@@ -17,8 +17,11 @@ from typing import Any, Literal, NamedTuple
 class Access(NamedTuple):
     """One operation. `path` is absolute, and its links are not resolved."""
 
-    kind: Literal["read", "append", "write", "remove", "clear", "make", "alter", "rename", "copy"]
-    """`clear` removes a whole folder, `make` creates an entry, and `alter` changes attributes."""
+    kind: Literal[
+        "read", "append", "update", "write", "remove", "clear", "make", "alter", "rename", "copy"
+    ]
+    """`update` opens to read and write, `clear` removes a whole folder, `make` creates an entry,
+    and `alter` changes attributes."""
     path: str
     source: str = ""
     """What is renamed or copied to `path`."""
@@ -76,10 +79,13 @@ def _absolute(path: Any, folder: int | None) -> str:
 
 
 def _open(path: Any, mode: object, flags: int) -> None:
-    if flags & os.O_TRUNC or (flags & os.O_ACCMODE and not flags & os.O_APPEND):
-        announce("write" if flags & os.O_TRUNC or not flags & os.O_EXCL else "make", path)
+    access = flags & os.O_ACCMODE
+    if flags & os.O_TRUNC or (access == os.O_WRONLY and not flags & os.O_APPEND):
+        announce("make" if flags & os.O_EXCL else "write", path)
+    elif access == os.O_RDWR:
+        announce("make" if flags & os.O_EXCL else "update", path)
     else:
-        announce("append" if flags & (os.O_ACCMODE | os.O_CREAT) else "read", path)
+        announce("append" if access or flags & os.O_CREAT else "read", path)
 
 
 _EVENTS: dict[str, Callable[..., None]] = {
@@ -95,9 +101,10 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "os.symlink": lambda old, new, to: announce("make", new, to),
     "os.chmod": lambda path, mode, at: announce("alter", path, at),
     "os.chown": lambda path, user, group, at: announce("alter", path, at),
+    "os.setxattr": lambda path, *rest: announce("alter", path),
     "os.utime": lambda path, times, ns, at: announce("alter", path, at),
     "sqlite3.connect": lambda path: (
-        announce("write", path) if path not in ("", ":memory:") else None
+        announce("update", path) if path not in ("", ":memory:") else None
     ),
 }
 

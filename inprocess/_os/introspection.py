@@ -29,7 +29,7 @@ _TRACK = _OF_AN_OBJECT(("PyObject_GC_Track", ctypes.pythonapi))
 def callers(frame: FrameType | None, most: int | None = None) -> list[FrameType]:
     """`frame` and the frames that called it, innermost first."""
     walk: Any = accumulate(repeat("f_back"), getattr, initial=frame)
-    return list(_at_once(partial(list, islice(takewhile(bool, walk), most))))
+    return list(_at_once(partial(list, islice(takewhile(bool, walk), most)))) if frame else []
 
 
 def innermost_frames() -> dict[int, FrameType]:

@@ -58,10 +58,10 @@ class PollingWatch(Participant):
             if activity.has_worked() or excused or not here <= lines:
                 worked_at = clock.now()
             lines |= here
-            self._report(clock.now() - worked_at >= limit, over)
-        self._report(False, over)
+            self._report(limit if clock.now() - worked_at >= limit else 0.0, over)
+        self._report(0.0, over)
 
-    def _report(self, idle: bool, over: threading.Event) -> None:
-        if idle != self._was_idle and not over.is_set():
-            self._was_idle = idle
-            self._say(m.Idle(idle))
+    def _report(self, limit: float, over: threading.Event) -> None:
+        if (limit or self._was_idle) and not over.is_set():
+            self._was_idle = bool(limit)
+            self._say(m.Idle(limit))

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from inprocess import _text
 from inprocess._diagnostics.blame import is_secondary, signature
 from inprocess._diagnostics.origin import is_ours
-from inprocess._injection.faults import InjectedFault
 from inprocess._launch import variables
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol import messages as m
@@ -120,7 +119,7 @@ class Recycling:
                 if position
                 else []
             )
-        if stepped or not isinstance(error, Exception) or isinstance(error, InjectedFault):
+        if stepped or not isinstance(error, Exception) or "._injection." in type(error).__module__:
             return ""
         if is_first and signature(error, with_message=False) == self._error:
             self.is_spent_by_entry = False  # A fresh process has it too.

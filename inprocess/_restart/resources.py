@@ -19,16 +19,15 @@ from inprocess._membership.transport.session import Session
 from inprocess._os import addresses, audit
 from inprocess._os.environment import Environment
 from inprocess._os.threads import Reaper
+from inprocess._process.garbage import Collector
 from inprocess._process.orphans import Orphans
+from inprocess._process.settings import Settings
 from inprocess._reporting.status import StatusFile
 from inprocess._restart.compilation import CompilationWatch
-from inprocess._restart.garbage import Collector
-from inprocess._restart.handover import Handover
 from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
 from inprocess._restart.polling import PollingWatch
 from inprocess._restart.recycling import Recycling
-from inprocess._restart.settings import Settings
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
 from inprocess._restart.termination import Termination
@@ -52,6 +51,7 @@ from inprocess._torch.saves import Saves
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._torch.store_hooks import Stores
 from inprocess._torch.stores import JobStore, StoreHost
+from inprocess._warm_up.handover import Handover
 from inprocess._watchdog.abort_thread import AbortThread
 from inprocess._watchdog.scope import CancelScope
 from inprocess.health_check._leftovers import Leftovers

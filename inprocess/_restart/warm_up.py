@@ -3,6 +3,7 @@ its code is compiled before it is needed."""
 
 import contextlib
 import functools
+import gc
 import logging
 import operator
 import os
@@ -19,19 +20,20 @@ from inprocess import _text
 from inprocess._backends import silent
 from inprocess._diagnostics.origin import is_library
 from inprocess._membership.protocol import messages as m
+from inprocess._process.process_changes import ProcessChanges
 from inprocess._restart.compilation import CompilationWatch
 from inprocess._restart.entry import Function
-from inprocess._restart.handover import Handover
 from inprocess._restart.participants import Participants
-from inprocess._restart.process_changes import ProcessChanges
-from inprocess._restart.read_only import ReadOnlyFiles
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
-from inprocess._torch import artifacts, compiler, isolation
+from inprocess._torch import compiler
 from inprocess._torch.patches import Patches
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._torch.store_hooks import Stores
 from inprocess._torch.stores import AttemptStore, Server
+from inprocess._warm_up import artifacts, isolation
+from inprocess._warm_up.handover import Handover
+from inprocess._warm_up.read_only import ReadOnlyFiles
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess._watchdog.limits import Limits
 from inprocess._watchdog.scope import AbortHandler, CancelScope
@@ -63,6 +65,8 @@ class WarmUp:
     _steps: StepTracker
     _compilations: CompilationWatch
     _open_scope: Callable[[], CancelScope]
+    _stack: contextlib.ExitStack
+    """Closes when the wrapped call ends."""
 
     def fetch(self, job: m.Standby, ends: Callable[[float], object]) -> bytes | None:
         """Waits until rank 0 has run a step, and returns what it has compiled."""
@@ -73,9 +77,12 @@ class WarmUp:
         began, pid, exited = time.monotonic(), os.getpid(), False
         state, scope = _stand_in_state(spare, job), self._open_scope()
         scope.handler = AbortHandler(self._participants.abort)
-        with represent(scope.stop):
+        files, patches = ReadOnlyFiles(self._stack, self._is_spare), Patches(_refuse)
+        # A finalizer may write too, so the isolation lasts until all that the run made is freed.
+        with represent(scope.stop), files.warming(), contextlib.ExitStack() as stack:
+            stack.callback(patches.undo)
             try:
-                self._run_alone(state, scope, compiled)
+                self._run_alone(state, scope, compiled, patches)
             except BaseException as error:
                 if os.getpid() != pid or isinstance(error, KeyboardInterrupt):
                     raise
@@ -89,12 +96,18 @@ class WarmUp:
             self._participants.release(aborted=True)
             compiler.forget_warm_up()
             self._participants.reset(state, spare)
+            gc.collect()
         if scope.ctrl_c:
             raise KeyboardInterrupt
         _log.debug("inprocess: the warm-up took %.1f s.", time.monotonic() - began)
         return exited
 
-    def _run_alone(self, state: State, scope: CancelScope, compiled: bytes) -> None:
+    def _is_spare(self) -> bool:
+        return (store := self._stores.current) is None or store.rank is None
+
+    def _run_alone(
+        self, state: State, scope: CancelScope, compiled: bytes, lasting: Patches
+    ) -> None:
         with contextlib.ExitStack() as stack:
             server = Server(socket.create_server(("127.0.0.1", 0)))
             stack.enter_context(_same_random_state())
@@ -106,10 +119,10 @@ class WarmUp:
             patches = Patches(_refuse)
             stack.callback(ProcessChanges(patches, _runs_again).undo)
             stack.callback(patches.undo)
-            ReadOnlyFiles(patches)
             silent.install(patches)
             stack.callback(silent.end_all)
-            isolation.install(patches, server.port)
+            isolation.of_files(lasting)
+            isolation.of_stores(patches, server.port)
             call = self._call_wrapper(state, scope, store, stack)
             self._end_at_first_step(call, scope, stack)
             scope.call(functools.partial(artifacts.load, compiled))

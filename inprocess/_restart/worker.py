@@ -16,6 +16,7 @@ from inprocess._membership.transport.session import Session
 from inprocess._os import forks, sockets
 from inprocess._os.environment import Environment
 from inprocess._os.threads import await_abandoned
+from inprocess._process.garbage import Collector
 from inprocess._reporting.publisher import Publisher
 from inprocess._reporting.reporter import Reporter
 from inprocess._reporting.status import StatusFile
@@ -24,7 +25,6 @@ from inprocess._restart.abort import AttemptAbortHandler
 from inprocess._restart.attempt import Attempt
 from inprocess._restart.entry import Entry, Function
 from inprocess._restart.extension import TimeoutExtension
-from inprocess._restart.garbage import Collector
 from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.loop import RestartLoop
@@ -214,6 +214,7 @@ class _Worker:
                 steps=self._resources.steps,
                 compilations=self._resources.compilations,
                 open_scope=self._abort_thread.scope,
+                stack=self._stack,
             )
         return RestartLoop(
             state,

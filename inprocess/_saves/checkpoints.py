@@ -100,7 +100,7 @@ class Checkpoints:
 
     def heard(self, access: audit.Access) -> None:
         kind, path, source = access
-        if kind == "read" and self._earlier:
+        if kind in ("read", "update") and self._earlier:
             # A copy is known by its contents too, and counts once it is read itself.
             if vars(self._copying).pop("source", None) != path:
                 self.resume(file.steps if (file := records.identify(path, self._earlier)) else 0)

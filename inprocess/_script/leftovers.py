@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from inprocess._launch.variables import RESUME_ARGUMENTS
-from inprocess._restart.process_changes import ProcessChanges
+from inprocess._process.process_changes import ProcessChanges
 from inprocess._script.own_modules import OwnModules, drop_values
 from inprocess._script.script import Script
 from inprocess._torch.patches import Patches

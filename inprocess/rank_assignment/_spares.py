@@ -10,6 +10,15 @@ from inprocess.rank_assignment._hot_spares import HotSpares
 from inprocess.rank_assignment._roster import RankAssignment, Roster
 
 
+class TooFewRanks(RestartAbort):
+    """The world cannot keep its size."""
+
+    ADVICE = (
+        "Launch more processes and set the option spares (INPROCESS_SPARES), or set elastic "
+        "(INPROCESS_ELASTIC=1) to go on with fewer ranks"
+    )
+
+
 @attrs.frozen
 class Spares(RankAssignment):
     """Keeps `spares` of the launched processes waiting, and gives each lost rank to one of them."""
@@ -22,10 +31,7 @@ class Spares(RankAssignment):
         if len(healthy) < size and self.elastic:
             return roster.seat(roster.healthy)
         if len(healthy) < size:
-            raise RestartAbort(
-                f"no spare is left to keep the world size at {size} (launch more processes and set "
-                "the option spares, or set elastic to go on with fewer ranks)"
-            )
+            raise TooFewRanks(f"no spare is left to keep the world size at {size}")
         kept = {rank: who for rank, who in enumerate(roster.previous[:size]) if who in healthy}
         stays = set(kept.values())
         waiting = (who for who in roster.healthy if who not in stays)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from inprocess import Wrapper
 from inprocess._text.fault_plan import parse
 from inprocess.testing import rehearse
-from tests.harness import SHORT
+from tests.harness import SHORT, wrapped
 
 
 def counts(me, call):
@@ -180,3 +180,13 @@ def test_helper_for_test_suites_and_no_import_unless_asked(tmp_path):
     assert done.output.endswith("rehearsal\n")
     with pytest.raises(AssertionError, match="never fired"):
         rehearse(script, nproc=1, inject="kill:rank=0,step=6")
+
+
+def test_each_call_carries_out_its_own_plan(jobs):
+    def train(me, call):
+        call.ping(1)
+        return call.iteration
+
+    plan = {"inject": "exception:rank=0,step=1"}
+    job = jobs.spawn(lambda me: [wrapped(me, train, **plan) for _ in range(2)], 1).wait()
+    assert job.returned == {0: [1, 1]}

@@ -8,6 +8,8 @@ import pytest
 import torch.distributed as dist
 
 import inprocess
+from inprocess._membership.protocol.messages import Peer
+from inprocess._membership.transport.job_address import JobAddress, read_address
 from tests.harness import die, free_port, throw, usual, wrapped
 
 
@@ -113,3 +115,9 @@ def test_other_stores_for_the_first_meeting(jobs, store):
 
     job = jobs.spawn(main, env={"MASTER_PORT": port if store == "shared" else 1})
     assert job.wait().completed([1, 2])
+
+
+def test_rendezvous_file_with_an_impossible_port_is_refused(tmp_path):
+    JobAddress("job", 0, (Peer(0, "a", "a", "127.0.0.1", 99999, 1),), 30).write(tmp_path / "file")
+    with pytest.raises(ValueError, match="99999 is not a port"):
+        read_address(tmp_path / "file")

@@ -326,3 +326,25 @@ def test_spare_whose_warm_up_fails_is_still_promoted(run, monkeypatch):
 
     job = run(train, hooks=hooks, rank_assignment=MaxActiveWorldSize(2))
     assert job.completed([0, 2])
+
+
+def test_error_in_the_drain_does_not_keep_the_function_from_unwinding(run, monkeypatch):
+    def train(me, call):
+        me.up(call)
+        me.strike(call, throw)
+        until(lambda: call.iteration)
+
+    monkeypatch.setattr("inprocess._diagnostics.blame.Evidence.observe", lambda *given: 1 / 0)
+    assert run(train, 2).completed([0, 1])
+
+
+def test_loader_workers_leave_no_folder(run, tmp_path, monkeypatch):
+    def train(me, call):
+        me.up(call)
+        for _ in torch.utils.data.DataLoader(torch.ones(9), num_workers=1):
+            me.strike(call, throw)
+            until(lambda: call.iteration)
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert run(train, 2).completed([0, 1])
+    assert not list(tmp_path.glob("pymp-*"))

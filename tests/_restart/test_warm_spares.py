@@ -7,8 +7,11 @@ import random
 import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 import threading
+import weakref
+from os import remove
 
 import pytest
 import torch
@@ -23,6 +26,10 @@ from tests.harness import die, throw, until, wrapped
 from tests.stacks.course import isolated
 
 WARM = {"warm_spares": True, "rank_assignment": [FillGaps(), MaxActiveWorldSize(2)]}
+
+
+class Cycle:
+    pass
 
 
 def note_end(me):
@@ -102,6 +109,8 @@ def test_warm_up_writes_nothing_and_leaves_nothing(jobs):
         dist.init_process_group("gloo")
         if call.warming_up:
             save(model, me.folder / "saved")
+            torch.jit.save(torch.jit.script(model), me.folder / "saved")
+            torch._C.PyTorchFileWriter(str(me.folder / "saved")).write_end_of_file()
             dcp.save({"model": model}, checkpoint_id=me.folder / "saved")
             dcp.async_save({"model": model}, checkpoint_id=me.folder / "saved").result()
             dist.broadcast_object_list([None])
@@ -153,7 +162,13 @@ def test_warm_up_changes_no_file_of_the_job(run, tmp_path, monkeypatch):
             tries(os.symlink, draft, out / "latest")
             tries(os.makedirs, out / "step0")
             tries(shutil.rmtree, out)
+            tries(remove, old)
+            tries(tarfile.open, old, "w")
+            tries(os.chmod, old, 0)
             atexit.register(old.unlink)
+            cycle = Cycle()
+            cycle.me = cycle
+            weakref.finalize(cycle, tries, old.unlink)
             in_a_thread()
             os.makedirs(out, exist_ok=True)
             os.makedirs(tmp_path / "cache" / "kernels")
@@ -173,10 +188,23 @@ def test_warm_up_changes_no_file_of_the_job(run, tmp_path, monkeypatch):
         "checkpoint": "good",
         "draft": "half",
     }
+    assert old.stat().st_mode & 0o400
     assert (tmp_path / "cache" / "kernels").is_dir()
     assert not os.path.exists(job.events("warming")[0]["own"])
     assert "stays a cold spare: PermissionError" in job.output(2)
     assert str(old) in job.output(2)
+
+
+@pytest.mark.parametrize("check", ["check_numerics", "replica_check_interval"])
+def test_warm_up_gets_through_remember_beside_a_check(run, check):
+    def train(me, call):
+        call.remember(model=nn.ParameterList([torch.ones(1)]))
+        me.log("remembered", warming=call.warming_up)
+        step(call)
+        me.await_event("warmed")
+
+    job = run(train, 3, hooks=note_end, **WARM, **{check: 1})
+    assert job.by_rank("remembered", "warming") == {0: False, 1: False, 2: True}
 
 
 def test_warm_up_leaves_the_variables_and_the_folder(run):

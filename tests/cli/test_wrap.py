@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -47,24 +48,6 @@ def spawn(jobs, text, size=1, **env):
         wrapping.main()
 
     return jobs.spawn(rank, size, {f"INPROCESS_{k.upper()}": v for k, v in env.items()})
-
-
-def test_plain_script_lives_through_the_kill_of_rank_0_at_its_world_size(tmp_path):
-    plan = "--inject", "kill:rank=0,step=5"
-    code, out, err = launch(
-        tmp_path,
-        *RUN,
-        "--nproc=3",
-        "--wrap",
-        *plan,
-        EXAMPLE,
-        "--checkpoint=c",
-        INPROCESS_SPARES="1",
-    )
-    assert (code, out) == launch(tmp_path, *RUN, "--nproc=2", EXAMPLE)[:2], err
-    assert out.startswith("Trained on 2 ranks")
-    assert "runs on 2 ranks, spare 2 as rank 0" in err
-    assert "still referenced" not in err
 
 
 @pytest.mark.parametrize(
@@ -131,7 +114,7 @@ def test_own_modules_are_imported_anew_from_the_code_that_the_job_began_with(job
         dist.barrier()
         config.log.warning(f"rank {config.RANK}, rate {config.rate}")
     """
-    output = spawn(jobs, text, 2).wait().output(1)
+    output = spawn(jobs, text, 2, elastic="1").wait().output(1)
     assert [line for line in output.splitlines() if "rate" in line] == ["rank 0, rate 10"]
 
 
@@ -151,22 +134,55 @@ def test_own_package_is_whole_again_and_its_old_values_are_freed(jobs, tmp_path)
     assert "left: None" in spawn(jobs, text).wait().output()
 
 
-def test_own_module_that_cannot_be_imported_twice_is_kept_with_a_warning(jobs, tmp_path):
+def test_error_of_a_second_entry_names_the_launcher_that_would_cure_it(jobs, tmp_path):
     (tmp_path / "operators.py").write_text(
-        "import logging, torch\n"
-        "(log := logging.getLogger('theirs')).addHandler(logging.StreamHandler(open('log', 'a')))\n"
-        "torch.library.define('theirs::double', '(Tensor x) -> Tensor')\n"
+        "import torch\ntorch.library.define('theirs::double', '(Tensor x) -> Tensor')\n"
     )
-    text = """
-        import inprocess, operators
-        assert inprocess.current().iteration > 0
-        operators.log.warning("once")
-        assert inprocess.current().iteration > 1
+    job = spawn(jobs, "import inprocess, operators\ninprocess.current().ping()\n1 / 0").wait()
+    assert job.raised[0].startswith("RuntimeError: Tried to register")
+    assert "Launched by `inprocess run`" in job.output()
+
+
+@pytest.mark.parametrize("handler", ["sys.exit(1)", "raise SystemExit('it failed')"])
+def test_exit_from_a_handler_is_that_exception(jobs, handler):
+    text = f"""
+        import sys, inprocess, torch.distributed as dist
+        dist.init_process_group("gloo")
+        try:
+            1 / (inprocess.current().iteration + 1 - dist.get_rank())
+            dist.barrier()
+        except Exception:
+            {handler}
     """
-    job = spawn(jobs, text).wait()
-    assert job.codes == {0: 0}
-    assert job.output().count("operators cannot be imported a second time") == 1
-    assert (job.folder / "log").read_text() == "once\n" * 2
+    job = spawn(jobs, text, 2).wait()
+    assert job.codes == {0: 0, 1: 0}
+    assert "raised ZeroDivisionError" in job.output()
+
+
+def test_handled_error_is_no_fault_after_the_file_was_edited(jobs):
+    text = """
+        import time, inprocess
+        print("attempt", inprocess.current().iteration)
+        with open(__file__, "r+") as file:
+            text = file.read()
+            file.seek(0)
+            file.write("# A note.\\n" * 4 + text)
+        try:
+            raise OSError("flaky")
+        except OSError:
+            time.sleep(1.6)
+    """
+    assert spawn(jobs, text, soft_timeout=3).wait().output().endswith("attempt 0\n")
+
+
+def test_job_that_can_get_no_replacement_ends_and_names_the_options(jobs):
+    text = """
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.get_rank() and os.kill(os.getpid(), 9)
+        dist.barrier()
+    """
+    assert re.search("size at 2.* spares .* elastic ", spawn(jobs, text, 2).wait().raised[0])
 
 
 @isolated
@@ -257,6 +273,22 @@ def test_optimizer_steps_tell_whether_it_gets_anywhere(jobs, resumes, saves, cod
     assert spawn(jobs, text).wait().codes == {0: code}
 
 
+@pytest.mark.parametrize(("steps", "code"), [("2", 93), ("attempt % 2 + 1", 0)])
+@isolated
+def test_script_that_saves_out_of_sight_ends_only_if_it_fails_at_one_step(jobs, steps, code):
+    torch.optim.SGD([torch.zeros(1)])  # For its imports.
+    text = f"""
+        import inprocess, torch
+        attempt, model = inprocess.current().iteration, torch.nn.Linear(1, 1)
+        model.load_state_dict({{"weight": torch.rand(1, 1)}}, strict=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range({steps}):
+            optimizer.step()
+        assert attempt > 6, attempt
+    """
+    assert spawn(jobs, text).wait().codes == {0: code}
+
+
 @isolated
 def test_steps_show_in_status_and_are_no_pings(jobs):
     torch.optim.SGD([torch.zeros(1)])  # For its imports.
@@ -290,7 +322,7 @@ def test_script_that_needs_its_world_size_is_told_of_spares(jobs, failure):
             os.kill(os.getpid(), 9)
         dist.barrier()
     """
-    job = spawn(jobs, text, 3).wait()
+    job = spawn(jobs, text, 3, elastic="1").wait()
     assert "set INPROCESS_SPARES=1" in job.output()
     assert not job.returned
 

@@ -227,3 +227,57 @@ def test_threads_may_first_use_their_groups_in_any_order(on_gpu):
         up(me, call)
 
     assert on_gpu(train, size=2).completed([0, 1], restarts=0)
+
+
+def test_no_save_goes_through_after_an_abort(on_gpu):
+    def train(me, call):
+        init(me)
+        up(me, call)
+        path = me.folder / f"{me.rank}.pt"
+        if call.iteration:
+            return torch.load(path)
+        torch.save("sound", path)
+        try:
+            me.strike(call, throw)
+            return meet(me)
+        finally:
+            torch.save("in finally", path)
+
+    assert on_gpu(train, 2).returned == {0: "sound", 1: "in finally"}
+
+
+SCRIPT_ON_GPUS = """
+import os, torch, torch.distributed as dist, inprocess
+index, attempt = int(os.environ["LOCAL_RANK"]), inprocess.current().iteration
+torch.cuda.set_device(index)
+dist.init_process_group("nccl")
+dist.all_reduce(one := torch.tensor([1]).cuda())
+one.item()
+gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index]
+os.write(1, f"{attempt} {dist.get_rank()} {index} {gpu} {os.getpid()}\\n".encode())
+if not attempt and not dist.get_rank():
+    os.kill(os.getpid(), 9)
+dist.all_reduce(one)
+one.item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("SPARES", [["0", "0", "6"], ["1", "1", "5"]]),
+        ("ELASTIC", [["0", "0", "5"], ["1", "2", "6"]]),
+    ],
+)
+def test_script_gets_local_rank_0_on_a_gpu_of_its_own(tmp_path, option, expected):
+    """A spare has yet to start CUDA. A survivor has, so a fresh process takes its GPU."""
+    (tmp_path / "train.py").write_text(SCRIPT_ON_GPUS)
+    env = {f"INPROCESS_{option}": "1", "CUDA_VISIBLE_DEVICES": "4,5,6", "STANDIN_DIR": tmp_path}
+    command = [sys.executable, "-m", "inprocess", "run", "--nproc=3", "--wrap", "train.py"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True, timeout=120
+    )
+    lines = sorted(line.split() for line in done.stdout.splitlines())
+    first, second = ([line for line in lines if line[0] == attempt] for attempt in "01")
+    assert (done.returncode, [line[1:4] for line in second]) == (0, expected), done.stderr
+    assert [line[4] in [before[4] for before in first] for line in second] == [False, True]

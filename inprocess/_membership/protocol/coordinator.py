@@ -24,6 +24,7 @@ from inprocess._membership.protocol.rules import Rules
 from inprocess._membership.protocol.saves import Saves
 from inprocess._membership.protocol.vacancies import Vacancies, is_recycled
 from inprocess.exception import RestartAbort, RestartError
+from inprocess.rank_assignment._spares import TooFewRanks
 
 _ROUTINE = m.Arrive, m.Ready
 
@@ -56,7 +57,7 @@ class Coordinator:
         self._vacancies = Vacancies(election, self._ledger, rules, self._admin.watched)
         self._saves = Saves(past.saved, self._quorum)
         self._local: dict[int, m.LocalPlacement] = {}
-        self._idle: set[int] = set()
+        self._idle, self._returned_at = set[int](), -math.inf
         self._replay = m.Replay()
         self._speaker = next(iter(self._table.order), None)
         self._ran = set(self._table.active)
@@ -160,8 +161,9 @@ class Coordinator:
                 self._saves.saved(rank, message, self._contacts.line)
             case m.Resumed() if self._phase is Phase.RUN:
                 self._saves.resumed(message)
-            case m.Idle(idle) if self._phase is Phase.RUN:
-                self._idle.add(rank) if idle else self._idle.discard(rank)
+            case m.Idle(limit) if self._phase is Phase.RUN:
+                is_idle = 0 < limit <= now - self._returned_at  # It may have waited for that rank.
+                self._idle.add(rank) if is_idle else self._idle.discard(rank)
             case m.Ready(serial, port) if self._phase is Phase.PLAN and serial == self._serial:
                 self._port = port if rank == self._table.order[0] else self._port
                 self._barrier.awaited.discard(rank)
@@ -173,6 +175,7 @@ class Coordinator:
                     self._quorum.broadcast(m.Failing(exited=True))
                 self._barrier.start_clock(now)
                 self._barrier.awaited.discard(rank)
+                self._idle, self._returned_at = set(), now
             case m.Finished(known) if self._phase is Phase.FINISH and known == self._known:
                 self._barrier.awaited.discard(rank)
             case m.Fault(dump) if self._phase is Phase.RUN:
@@ -378,6 +381,7 @@ class Coordinator:
         except (RestartAbort, RestartError) as error:
             if isinstance(error, RestartError) or not self._vacancies.await_lost(now):
                 text = _text.one_line(str(error), 2000) + (f", after {cause.text}" if cause else "")
+                text += f". {error.ADVICE}" if isinstance(error, TooFewRanks) else ""
                 self.election.end(
                     "error" if isinstance(error, RestartError) else "abort", text, now
                 )

@@ -361,9 +361,10 @@ class Resumed(Message, frozen=True):
 
 
 class Idle(Message, frozen=True):
-    """Whether the sender has long done no work, ahead of its first step after a fault."""
+    """The sender has done no work for as long as it may, ahead of its first step after a fault."""
 
-    idle: bool
+    limit: float
+    """Zero withdraws that."""
 
 
 class Ready(Message, frozen=True):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from inprocess import _text
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os.threads import Background
-from inprocess._torch import artifacts
 from inprocess._torch.stores import AttemptStore
+from inprocess._warm_up import artifacts
 from inprocess.state import State
 
 _PAUSE, _PATIENCE = 0.2, 5.0
