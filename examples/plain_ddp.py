@@ -1,6 +1,6 @@
 """A DDP script that knows nothing of restarts. It resumes from its own checkpoint, if it has one.
 
-INPROCESS_SPARES=1 inprocess run --nproc 3 --wrap --inject kill:rank=0,step=5 examples/plain_ddp.py
+inprocess run --nproc 2 --wrap --inject kill:rank=0,step=5 examples/plain_ddp.py
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import functools
 import importlib
+import logging
 import signal
 import threading
 from collections.abc import Callable, Mapping
@@ -67,6 +68,7 @@ class Settings(Participant):
         patches.add(lock, "__enter__", functools.partial(self._then, self._enter))
         patches.add(lock, "__exit__", functools.partial(self._then, self._exit))
         patches.add(signal_handling, "_set_SIGCHLD_handler", self._lasting)
+        patches.add_on_import("logging.config", "_handle_existing_loggers", _keep_our_logger)
 
     def begin(self, state: State, store: Endpoint) -> None:
         self._signals.note()
@@ -109,6 +111,14 @@ class Settings(Participant):
                 self._torch.adopt(self._before[1])
                 self._before = {}, {}
             self._depth -= 1
+
+
+def _keep_our_logger(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+    """`dictConfig` disables all loggers that it does not name. The job would end with no word."""
+    log = logging.getLogger("inprocess")
+    before = log.disabled
+    wrapped(*args, **kwargs)
+    log.disabled = before
 
 
 def _of_signals() -> dict[str, Setting]:

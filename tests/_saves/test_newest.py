@@ -69,3 +69,8 @@ def test_file_that_is_gone_or_damaged_gives_way_to_the_one_before():
     os.remove("3.pt")
     os.truncate("2.pt", 100)
     assert newest(files) == os.path.abspath("1.pt")
+
+
+def test_file_is_known_whichever_of_many_ranks_wrote_it_last():
+    files = saved(*["1 full last.pt"] * 5, *["2 full last.pt"] * 5, *["3 full last.pt"] * 5)
+    assert [file.steps for file in files] == [2] * 5 + [3] * 5

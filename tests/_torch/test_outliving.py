@@ -66,8 +66,8 @@ def test_group_of_a_warm_up_refuses_collectives(run):
         dist.barrier()
         if me.rank == 2:
             with pytest.raises(Exception, match="made in a spare's warm-up"):
-                dist.all_reduce(torch.ones(2), group=me.kept[0])
+                me.kept[0].allreduce([torch.ones(2)])
             with pytest.raises(Exception, match="made in a spare's warm-up"):
-                dist.all_to_all_single(torch.ones(2), torch.ones(2), group=me.kept[0])
+                dist.all_gather_into_tensor(torch.ones(2), torch.ones(1), me.kept[0])
 
     assert run(train, 3, hooks=note_end, **WARM).completed([2, 1])

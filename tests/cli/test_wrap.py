@@ -146,7 +146,8 @@ def test_error_of_a_second_entry_names_the_launcher_that_would_cure_it(jobs, tmp
 @pytest.mark.parametrize("handler", ["sys.exit(1)", "raise SystemExit('it failed')"])
 def test_exit_from_a_handler_is_that_exception(jobs, handler):
     text = f"""
-        import sys, inprocess, torch.distributed as dist
+        import logging.config, sys, inprocess, torch.distributed as dist
+        logging.config.dictConfig(dict(version=1))  # It disables the loggers that exist.
         dist.init_process_group("gloo")
         try:
             1 / (inprocess.current().iteration + 1 - dist.get_rank())

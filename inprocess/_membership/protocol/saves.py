@@ -1,6 +1,6 @@
 """The job's record of the files that its ranks have saved, which outlives any one of them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -14,16 +14,20 @@ Files = tuple[m.SavedFile, ...]
 
 
 def merged(known: Files, news: Iterable[m.SavedFile]) -> Files:
-    """Oldest first. A path keeps its last two files, since the last may never have got there."""
+    """Oldest first. A path keeps the files of its last two saves, since the last may have been cut.
+
+    Several ranks may save to one path, and it is not known whose file stays.
+    """
     by_key = {file.key: file for file in known}
     for file in news:
         earlier = by_key.pop(file.key, None)
         by_key[file.key] = _combined(earlier, file) if earlier and not file.is_draft else file
-    claims, kept = Counter[bytes](), list[m.SavedFile]()
+    claims, kept = defaultdict[bytes, set[tuple[int, int]]](set), list[m.SavedFile]()
     for file in sorted(by_key.values(), key=lambda f: (f.attempt, f.steps))[::-1]:
-        if any(claims[path] < 2 for path in file.paths):
+        for path in file.paths:
+            claims[path].add((file.attempt, file.steps))
+        if any(len(claims[path]) <= 2 for path in file.paths):
             kept.append(file)
-        claims.update(file.paths)
     wanted = sorted(kept, key=lambda f: (f.is_draft or f.weights == "model", f.steps), reverse=True)
     chosen = {file.key for file in wanted[:_MOST_FILES]}
     return tuple(file for file in kept[::-1] if file.key in chosen)
