@@ -15,6 +15,7 @@ from torch.utils.data import _utils, dataloader
 
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._launch import variables
+from inprocess._os import audit
 from inprocess._os.environment import InheritedVariables
 from inprocess._torch.patches import Patches
 from inprocess.exception import RestartAbort
@@ -62,8 +63,9 @@ class Loaders(Participant):
                 if (loader := owner()) is not None and loader._iterator is iterator:
                     loader._iterator = None
         self._iterators.clear()
-        while self._folders:
-            shutil.rmtree(self._folders.pop(), ignore_errors=True)
+        with audit.unheard():  # A warm-up may not change files, but these are no part of the job.
+            while self._folders:
+                shutil.rmtree(self._folders.pop(), ignore_errors=True)
         self._aborting = False
 
     def _start(self, wrapped: Any, iterator: Any, args: Any, kwargs: Any) -> Any:

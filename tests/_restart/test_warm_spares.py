@@ -212,7 +212,8 @@ def test_warm_up_leaves_the_variables_and_the_folder(run):
         seen = os.environ.setdefault("SHARD", os.environ["RANK"]), os.getcwd()
         if call.warming_up:
             os.chdir(me.folder)
-            return None
+            for _ in torch.utils.data.DataLoader(torch.ones(9), num_workers=1):
+                step(call)  # The clean-up then removes its worker's folder.
         me.up(call)
         step(call)
         me.await_event("warmed")
