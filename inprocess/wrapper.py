@@ -16,6 +16,7 @@ from inprocess._membership.protocol.rules import Rules
 from inprocess._os.environment import Environment
 from inprocess._restart import binding, current
 from inprocess._restart.setup import Setup
+from inprocess._saves import early
 from inprocess.call import CallWrapper
 from inprocess.compose import Steps, flatten
 from inprocess.config import PREFIX, FaultToleranceConfig, from_environment
@@ -33,6 +34,7 @@ S = TypeVar("S")
 
 _log = logging.getLogger("inprocess")
 _calls: dict[int, Setup] = {}
+early.guard()
 
 
 class _Unrelated:
@@ -113,6 +115,7 @@ class Wrapper:
 
     def _run(self, function: Callable[[CallWrapper], Any]) -> Any:
         config = self._configure()
+        early.end()
         from inprocess._restart import plain, worker  # They import torch, as a launcher must not.
 
         setup = Setup(

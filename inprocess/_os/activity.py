@@ -13,24 +13,26 @@ class Activity:
     """Compares their use of the CPU and of storage from one look to the next."""
 
     def __init__(self) -> None:
-        self._at, (self._seconds, self._bytes) = time.monotonic(), _usage()
+        self._at, (self._own, self._others, self._bytes) = time.monotonic(), _usage()
 
-    def has_worked(self) -> bool:
-        """Since the last call, which must have been on the same thread. That one is not counted."""
-        now, (seconds, moved) = time.monotonic(), _usage()
-        worked = abs(seconds - self._seconds) > _LEAST_SHARE * (now - self._at) + 0.01
-        self._at, self._seconds = now, seconds
+    def has_worked(self, spins: bool = False) -> bool:
+        """Since the last call. The calling thread is not counted, nor any here if one `spins`."""
+        now, (own, others, moved) = time.monotonic(), _usage()
+        used = abs(others - self._others) + (0 if spins else own - self._own)
+        worked = used > _LEAST_SHARE * (now - self._at) + 0.01
+        self._at, self._own, self._others = now, own, others
         if abs(moved - self._bytes) >= _LEAST_BYTES:  # A slow download adds up.
             self._bytes, worked = moved, True
         return worked
 
 
-def _usage() -> tuple[float, int]:
+def _usage() -> tuple[float, float, int]:
+    """The CPU's seconds here and in the children, and the bytes that all have moved."""
     me = psutil.Process()
-    seconds, moved = 0.0, 0
-    for process in [*me.children(recursive=True), me]:
+    children, seconds, moved = me.children(recursive=True), sum(me.cpu_times()[2:4]), 0
+    for process in [*children, me]:
         with contextlib.suppress(psutil.Error):
-            seconds += sum(process.cpu_times()[:4])
+            seconds += sum(process.cpu_times()[:4]) if process is not me else 0
             counters = process.io_counters()
             moved += counters.read_bytes + max(counters.write_bytes, counters.write_chars)
-    return seconds - time.thread_time(), moved
+    return time.process_time() - time.thread_time(), seconds, moved

@@ -5,11 +5,14 @@ attempt may have used it, so it is left alone until the exit, and then for as lo
 """
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -20,11 +23,13 @@ from inprocess.state import State
 
 _IDLE, _LONGEST_WORK = 2.0, 15.0
 _THREADING = vars(threading)
+_log = logging.getLogger("inprocess")
+_POOL_THREAD = "concurrent.futures.thread", "_worker"
 
-_orphans: weakref.WeakKeyDictionary[threading.Thread | BaseProcess, Any] = (
-    weakref.WeakKeyDictionary()
-)
-"""Each with the future that it was working on, if it is a pool's thread."""
+Worker = threading.Thread | BaseProcess
+
+_orphans: weakref.WeakKeyDictionary[Worker, list[Future[Any]] | None] = weakref.WeakKeyDictionary()
+"""Each with the tasks that it had in hand, if it is of a pool, which later attempts may use."""
 
 
 class Orphans(Participant):
@@ -37,10 +42,9 @@ class Orphans(Participant):
         self._before = weakref.WeakSet(_running())
 
     def release(self, aborted: bool) -> None:
-        for worker in [worker for worker in _running() if aborted and worker not in self._before]:
-            is_pooled, future = _task_of(worker)
-            if future or not is_pooled:
-                _orphans[worker] = future
+        if new := [worker for worker in _running() if aborted and worker not in self._before]:
+            tasks = dict(_pools())
+            _orphans.update({worker: tasks.get(worker) for worker in new})
 
     def close(self) -> None:
         """Comes last, since the exit hooks of `threading` run last in, first out."""
@@ -48,28 +52,30 @@ class Orphans(Participant):
             _THREADING["_register_atexit"](_abandon, os.getpid())
 
 
-def _running() -> list[threading.Thread | BaseProcess]:
+def _running() -> list[Worker]:
     """Those that Python joins at its exit. That includes the daemon which feeds a queue."""
     threads = [t for t in threading.enumerate() if not t.daemon or t.name == "QueueFeederThread"]
     return [*threads, *(child for child in multiprocessing.active_children() if not child.daemon)]
 
 
-def _task_of(worker: threading.Thread | BaseProcess) -> tuple[bool, Any]:
-    """Whether it is a thread of a `ThreadPoolExecutor`, and the future of its task."""
-    innermost = introspection.innermost_frames().get(worker.ident or 0)
-    for frame in introspection.callers(innermost):
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-            "concurrent.futures.thread",
-            "_worker",
-        ):
-            return True, getattr(introspection.variables(frame).get("work_item"), "future", None)
-    return False, None
+def _pools() -> Iterator[tuple[Worker, list[Future[Any]]]]:
+    """The threads and processes of `concurrent.futures`, each with its unfinished tasks."""
+    frames = introspection.innermost_frames()
+    for thread in threading.enumerate():
+        if (pending := getattr(thread, "pending_work_items", None)) is not None:  # It has a pool.
+            pool = vars(thread)
+            workers = thread, pool["call_queue"]._thread, *list(pool["processes"].values())
+            tasks = [item.future for item in list(pending.values())]
+            yield from ((worker, tasks) for worker in workers)
+        for frame in introspection.callers(frames.get(thread.ident or 0)):
+            if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _POOL_THREAD:
+                item: Any = introspection.variables(frame).get("work_item")
+                yield thread, [item.future] if item else []
 
 
-def _left() -> list[threading.Thread | BaseProcess]:
-    return [
-        w for w, future in list(_orphans.items()) if w.is_alive() and not (future and future.done())
-    ]
+def _left() -> list[Worker]:
+    alive = [(worker, tasks) for worker, tasks in list(_orphans.items()) if worker.is_alive()]
+    return [w for w, tasks in alive if tasks is None or not all(task.done() for task in tasks)]
 
 
 def _abandon(pid: int) -> None:
@@ -83,6 +89,8 @@ def _abandon(pid: int) -> None:
             if not activity.has_worked():
                 break
             looked_at = now
+    if names := [worker.name for worker in _left() if time.monotonic() >= deadline]:
+        _log.warning("inprocess: exiting without %s, from a failed attempt.", ", ".join(names))
     for worker in _left():
         if isinstance(worker, BaseProcess):
             worker.kill()

@@ -5,18 +5,23 @@ its first step, each rank says when it has long done no work. Once all have, the
 """
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import PurePath
+from types import FrameType
 
 from inprocess._interfaces.participant import Participant
 from inprocess._membership.protocol import messages as m
-from inprocess._os import clock
+from inprocess._os import clock, introspection
 from inprocess._os.activity import Activity
 from inprocess._os.threads import Background
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.progress import Progress
 from inprocess._watchdog.watchdog import Watchdog
+
+_ASKING = "genericpath", "posixpath", "pathlib", "pathlib._local"
 
 
 class PollingWatch(Participant):
@@ -52,10 +57,10 @@ class PollingWatch(Participant):
         worked_at = clock.now()
         while not over.wait(period) and not progress.got_going:
             activity = activity or Activity()
-            here = {(frame.f_code, frame.f_lineno) for frame in self._interrupter.stack()[-8:]}
+            here, looks = _whereabouts(self._interrupter.stack())
             excused = progress.unprotected or progress.compiling or self._watchdog.own_limit()
             excused = excused or self._watchdog.debugging or not progress.began
-            if activity.has_worked() or excused or not here <= lines:
+            if activity.has_worked(spins=looks) or excused or not here <= lines:
                 worked_at = clock.now()
             lines |= here
             self._report(limit if clock.now() - worked_at >= limit else 0.0, over)
@@ -65,3 +70,14 @@ class PollingWatch(Participant):
         if (limit or self._was_idle) and not over.is_set():
             self._was_idle = bool(limit)
             self._say(m.Idle(limit))
+
+
+def _whereabouts(stack: list[FrameType]) -> tuple[set[object], bool]:
+    """The lines at which the function stands, and whether it is asking after a file.
+
+    That file counts as a line, so that a scan of many is work, and a spin on one is not.
+    """
+    asks = bool(stack) and stack[0].f_globals.get("__name__") in _ASKING
+    values = introspection.variables(stack[0]).values() if asks else ()
+    paths = {os.fspath(value) for value in values if isinstance(value, str | PurePath)}
+    return {*paths, *((frame.f_code, frame.f_lineno) for frame in stack)}, asks

@@ -5,6 +5,7 @@ an exception ahead of the first step, at a line that an earlier entry got past.
 """
 
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -22,6 +23,7 @@ from inprocess._diagnostics.origin import is_ours
 from inprocess._launch import variables
 from inprocess._launch.variables import Launch
 from inprocess._membership.protocol import messages as m
+from inprocess._os import introspection
 from inprocess._reporting.status import Legacy, StatusFile
 from inprocess.memory._capture import export
 from inprocess.memory._capture.cache import SnapshotCache
@@ -164,7 +166,11 @@ def exit_quietly() -> NoReturn:
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.terminate()
-    for stream in (sys.stdout, sys.stderr):
+    for stream in [
+        sys.stdout,
+        sys.stderr,
+        *introspection.instances(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom),
+    ]:
         with contextlib.suppress(Exception):
             stream.flush()
     os._exit(0)

@@ -114,9 +114,10 @@ class Resources:
             patches, lambda: bool((plan := session().snapshot.plan) and plan.attempt)
         )
         hidden = functools.partial(getattr, self.optimizers, "are_hidden")
-        checkpoints = functools.partial(Checkpoints, me, session, status_file.path, hidden)
+        checkpoints = functools.partial(Checkpoints, me, session, status_file, hidden)
         self.writes = Writes(patches, stack, interrupter, self.optimizers, checkpoints)
         self.steps.resumed = lambda: self.writes.checkpoints.resumed
+        self.steps.position = lambda: self.writes.checkpoints.position
         self.polling = PollingWatch(thread.watchdog, interrupter, lambda said: session().say(said))
         stack.callback(self.polling.close)
         stack.callback((orphans := Orphans()).close)

@@ -26,6 +26,7 @@ class StepTracker:
         self._counted = counted
         """The function is a script that reports no steps, so its optimizer's are counted."""
         self.resumed: Callable[[], int] = lambda: 0
+        self.position: Callable[[], str] = str
         self.listeners: list[Callable[[], None]] = []
         """Called after each optimizer step of the attempt."""
         optimizers.made, optimizers.after = self.built, self._updated
@@ -54,6 +55,7 @@ class StepTracker:
             idle=idle if known else None,
             has_optimizer=self._optimizers.expected,
             counted=self._counted and progress.step is None and bool(progress.began),
+            position=self.position(),
             trained=self.resumed() + progress.updates if progress.began else 0,
         )
 

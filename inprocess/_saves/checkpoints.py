@@ -3,8 +3,9 @@
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -12,7 +13,8 @@ from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.saves import Files, merged
 from inprocess._membership.transport.session import Session
 from inprocess._os import audit
-from inprocess._saves import records
+from inprocess._reporting.status import StatusFile
+from inprocess._saves import conditions, records
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess._watchdog.progress import Progress
 
@@ -31,25 +33,37 @@ class Checkpoints:
         self,
         me: m.Peer,
         session: Callable[[], Session],
-        status_file: Path | None,
+        status_file: StatusFile,
         steps_are_hidden: Callable[[], bool],
         watch: Callable[[], None],
     ) -> None:
-        self._me, self._session, self._status_file, self._watch = me, session, status_file, watch
+        self._me, self._session, self._watch = me, session, watch
+        self._status_file, self._call = status_file.path, status_file.status.calls
         self._own: dict[str, m.SavedFile] = {}
         self._earlier: dict[str, m.SavedFile] = {}
         """The checkpoints of earlier attempts, by key."""
-        self.shared: Files = records.read_all(status_file.parent) if status_file else ()
+        self.shared: Files = (
+            records.read_all(status_file.path.parent, self._call) if status_file.path else ()
+        )
         """The job's record as the attempt began, and what this process has added."""
         self._attempt, self._progress, self._resumed = 0, Progress(), 0
         self._serials, self._told = itertools.count(1), (0, 0)
         self._steps_are_hidden, self._saves = steps_are_hidden, 0
-        self._copying = threading.local()
+        self._thread = threading.local()
+        """`copied` is what a thread is about to copy, and `buffered` what it saved to a buffer."""
+        self._threads = weakref.WeakSet(threading.enumerate())
+        self._late: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        """The threads that the last attempt started, and left running."""
+        self._trained = 0
+        self.position = ""
+        """That of the checkpoint which this rank has resumed from."""
 
     def follow(self, plan: m.Plan, progress: Progress) -> None:
         self._attempt, self._progress, self._resumed = plan.attempt, progress, 0
-        self.shared, self._told, self._saves = plan.saved, (0, 0), 0
-        self._copying = threading.local()
+        self.shared, self._told, self._saves, self.position = plan.saved, (0, 0), 0, ""
+        self._thread, self._trained = threading.local(), plan.cause.trained if plan.cause else 0
+        running = weakref.WeakSet(threading.enumerate())
+        self._threads, self._late = running, running - self._threads
         known = [*self._own.values(), *plan.saved]
         self._earlier = {file.key: file for file in known if not file.is_draft}
         if self.exist:
@@ -74,6 +88,8 @@ class Checkpoints:
     @property
     def steps(self) -> int:
         """The optimizer steps behind this rank's weights. Saves stand in for compiled steps."""
+        if self._is_late():
+            return self._trained
         return self.resumed + (self._saves if self._steps_are_hidden() else self._progress.updates)
 
     def resume(self, steps: int) -> None:
@@ -87,34 +103,62 @@ class Checkpoints:
 
     def saving(self, written: str, path: str, found: m.SavedFile, is_draft: bool) -> None:
         """Records the file at `written`, which is or will be `path`. `found` has its contents."""
-        key, size, exact = records.fingerprint(written)
-        self._saves += found.weights == "model"
-        file = replace(found, key=key, size=size, exact=exact, paths=(os.fsencode(path),))
-        file = replace(file, attempt=self._attempt, steps=self.steps, rank=m.slot(self._me.rank))
+        file = self._described(written, found)
         if is_draft:
-            self.protect(path, "overwrite", unless=key if exact else "")
-        self._earlier.pop(key, None)
-        self._add([replace(file, by_local_zero=not self._me.local_rank)])
-        if file.steps:
+            self.protect(path, "overwrite", unless=file.key if file.exact else "")
+        self._add_own(replace(file, paths=(os.fsencode(path),)))
+
+    def buffered(self, buffer: BinaryIO, found: m.SavedFile) -> None:
+        """Notes a save to memory. Lightning makes one, and writes it to the next file it opens."""
+        if found.weights == "model" and self.steps:
+            self._thread.buffered = self._described(buffer, found)
             self._watch()
 
     def heard(self, access: audit.Access) -> None:
         kind, path, source = access
-        if kind in ("read", "update") and self._earlier:
-            # A copy is known by its contents too, and counts once it is read itself.
-            if vars(self._copying).pop("source", None) != path:
-                self.resume(file.steps if (file := records.identify(path, self._earlier)) else 0)
-        elif kind in ("write", "copy"):
-            self._copying.source = source
-            self.protect(path, "overwrite")
-        elif kind in ("remove", "rename") and not os.path.islink(path):
-            self.protect(path, "delete" if kind == "remove" else "overwrite")
-        elif kind == "clear" and self._at_risk():
-            for folder, _, names in os.walk(path):
-                for name in [name for name in names if not Path(folder, name).is_symlink()]:
-                    self.protect(os.path.join(folder, name), "delete")
+        # A copy is known by its contents too, and counts once it is read itself.
+        if kind in ("read", "update") and vars(self._thread).pop("copied", None) != path:
+            self._note_read(path)
+        for doomed in records.endangered(access) if self._at_risk() else ():
+            self.protect(doomed, "delete" if kind in ("remove", "clear") else "overwrite")
+        if kind == "copy":
+            self._thread.copied = source
         if source:
             self._moved(source, path, is_copy=kind == "copy")
+        file = vars(self._thread).pop("buffered", None) if kind == "write" else None
+        if file and file.steps == self.steps:
+            self._add_own(replace(file, paths=(os.fsencode(os.path.realpath(path)),)))
+
+    def _note_read(self, path: str) -> None:
+        """A cache or a generator's state is no checkpoint to resume from, if the job has better."""
+        if not self._earlier or not (file := records.identify(path, self._earlier)):
+            return
+        has_weights = any(f.weights == "model" and f.steps for f in list(self._earlier.values()))
+        if file.steps > self.resumed and (
+            file.weights == "model" or file.optimizer or not has_weights
+        ):
+            self._session().say(m.Resumed(file.steps, file.key))
+            self.position = file.position
+            self.confirm()  # The coordinator knows whether this attempt has saved the same.
+
+    def _is_late(self) -> bool:
+        """Whether this thread still saves for the last attempt."""
+        return threading.current_thread() in self._late and not self._progress.updates
+
+    def _described(self, written: str | BinaryIO, found: m.SavedFile) -> m.SavedFile:
+        key, size, exact = records.fingerprint(written)
+        self._saves += found.weights == "model"
+        local = not self._me.local_rank and conditions.may_depend_on_local_rank()
+        file = replace(found, key=key, size=size, exact=exact, by_local_zero=local)
+        attempt, rank = self._attempt - self._is_late(), m.slot(self._me.rank)
+        return replace(file, attempt=attempt, steps=self.steps, rank=rank)
+
+    def _add_own(self, file: m.SavedFile) -> None:
+        self._earlier.pop(file.key, None)
+        self._earlier |= {file.key: file} if file.attempt < self._attempt else {}
+        self._add([file])
+        if file.steps:
+            self._watch()
 
     def is_checkpoint(self, path: str) -> bool:
         return bool((file := records.identify(path, self._earlier | self._own)) and file.steps)
@@ -198,7 +242,7 @@ class Checkpoints:
             return
         self.shared = merged(self.shared, saved)
         if self._status_file:
-            records.write(self._status_file, self.shared)
+            records.write(self._status_file, self._call, self.shared)
         self.confirm(tuple(saved))
 
     def confirm(self, saved: Files = ()) -> bool:

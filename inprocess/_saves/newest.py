@@ -13,9 +13,7 @@ from typing import NamedTuple
 from inprocess._membership.protocol.messages import SavedFile
 from inprocess._saves import records
 
-_OF_A_STEP = re.compile(
-    r"(?i)(^|(step|epoch|iter|iteration|ckpt|checkpoint|update)s?[-_=. ]?)\d+\b"
-)
+_OF_A_STEP = re.compile(r"(?i)(step|epoch|iter|iteration|ckpt|checkpoint|update)s?[-_=. ]?\d+\b")
 _NUMBER = re.compile(r"\d")
 
 
@@ -69,10 +67,11 @@ def _stands_for_folder(main: _Found, found: list[_Found], saved: Sequence[SavedF
         return True
     earlier = [Path(os.fsdecode(p)) for file in saved if file.steps < steps for p in file.paths]
     cousins = {path.parent for path in earlier if path.name == main.path.name}
-    if folder in cousins or any(file.steps != steps for file in beside):
+    if any(path.parent == folder for path in earlier):
         return False
     numbered = [c for c in cousins if c.parent == folder.parent and _NUMBER.search(c.name)]
-    return bool(_OF_A_STEP.search(folder.name) or (numbered and _NUMBER.search(folder.name)))
+    is_named = _OF_A_STEP.search(folder.name) or folder.name.lstrip("0") == str(steps)
+    return bool(is_named or (numbered and _NUMBER.search(folder.name)))
 
 
 def _is_whole(main: _Found, older: list[_Found], saved: Sequence[SavedFile]) -> bool:

@@ -5,10 +5,10 @@ The hooks are on what those functions call, since the user may have imported the
 
 import contextlib
 import inspect
+import io
 import logging
 import math
 import os
-import shutil
 import stat
 import threading
 import time
@@ -21,7 +21,7 @@ from inprocess._diagnostics import errors
 from inprocess._interfaces.participant import Endpoint, Participant
 from inprocess._os import audit, files, introspection
 from inprocess._os.threads import poll
-from inprocess._saves import contents, records
+from inprocess._saves import contents, drafts
 from inprocess._saves.checkpoints import Checkpoints
 from inprocess._torch import cuda
 from inprocess._torch.patches import Patches
@@ -117,7 +117,8 @@ class Writes(Participant):
 
     def _open(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
         target, *mode = args
-        if mode == ["rb"] or not self._is_watched(target):
+        is_pickle = mode and isinstance(target, io.BytesIO)  # As each pickled tensor makes one.
+        if mode == ["rb"] or is_pickle or not self._is_watched(target):
             return wrapped(*args, **kwargs)
         return self._opened(target, lambda place: wrapped(place, *mode, **kwargs))
 
@@ -137,7 +138,7 @@ class Writes(Participant):
         target = rest.pop(0) if rest else kwargs.pop("filename")
         if not self._is_watched(target):
             return wrapped(tensors, target, *rest, **kwargs)
-        with self._save(target) as place:
+        with self._save(target, unnamed=False) as place:  # It makes a draft beside the draft.
             self._saving.found = contents.of_safetensors(tensors, self._optimizers.shapes())
             return wrapped(tensors, place, *rest, **kwargs)
 
@@ -150,13 +151,15 @@ class Writes(Participant):
                 self.checkpoints.saving(path, path, contents.DISTRIBUTED, is_draft=False)
 
     def _is_watched(self, target: Any) -> bool:
-        """A buffer is no file, and torch's distributed checkpoints save each tensor by itself."""
+        """Torch's distributed checkpoints save each tensor by itself."""
         if not self._gate or _is_our_thread() or "found" in vars(self._saving):
             return False
         if isinstance(target, str | os.PathLike):
             return True
         try:
-            is_file = stat.S_ISREG(os.fstat(target.fileno()).st_mode)
+            is_file = isinstance(target, io.BytesIO) or stat.S_ISREG(
+                os.fstat(target.fileno()).st_mode
+            )
         except Exception:
             return False
         callers = introspection.callers(inspect.currentframe(), most=8)
@@ -165,7 +168,7 @@ class Writes(Participant):
         )
 
     @contextlib.contextmanager
-    def _save(self, target: Any) -> Iterator[Any]:
+    def _save(self, target: Any, unnamed: bool = True) -> Iterator[Any]:
         """Yields what to write to in place of `target`."""
         gate, thread = self._gate, threading.get_ident()
         assert gate
@@ -178,7 +181,10 @@ class Writes(Participant):
                 self._refuse_garbage(gate)
             self._note_write(is_function)
             if isinstance(target, str | os.PathLike):
-                yield from self._write_path(os.fspath(target))
+                yield from self._write_path(os.fspath(target), unnamed)
+            elif isinstance(target, io.BytesIO):
+                yield target
+                self.checkpoints.buffered(target, self._saving.found)
             else:
                 yield target
                 written = f"/proc/self/fd/{target.fileno()}"
@@ -211,52 +217,18 @@ class Writes(Participant):
                 )
             raise RankShouldRestart
 
-    def _write_path(self, path: str) -> Iterator[str]:
-        """The draft has the file's own name, which torch writes into the archive."""
-        real = os.path.realpath(path)
-        folder = os.path.join(os.path.dirname(real), records.DRAFT_PREFIX + os.urandom(6).hex())
-        draft = os.path.join(folder, os.path.basename(path))
-        try:
-            with audit.unheard():
-                prepared = self._prepare(draft, real)
-                if not prepared:
-                    self.checkpoints.protect(real, "overwrite")
-            yield draft if prepared else path
-            if not prepared:
+    def _write_path(self, path: str, unnamed: bool) -> Iterator[str]:
+        with drafts.drafting(path, self.checkpoints.drafting, unnamed) as draft:
+            if not draft:
+                with audit.unheard():
+                    self.checkpoints.protect(real := os.path.realpath(path), "overwrite")
+                yield path
                 self._record(real, real, is_draft=False)
                 return
-            if files.identity(draft) != prepared:  # From 0.8, safetensors replaces a link too.
-                real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            self._record(draft, real, is_draft=True)
+            yield draft.path
+            self._record(draft.path, draft.destination, is_draft=True)
             with audit.unheard():
-                shutil.move(draft, real)  # It copies to a file that is a mount point.
-        finally:
-            with audit.unheard():
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def _prepare(self, draft: str, real: str) -> tuple[int, int] | None:
-        """Makes an empty draft like the file, and returns its identity.
-
-        There is none for a special file, for one that this process holds open, as `tempfile` does,
-        or where the save will fail, or can only write in place.
-        """
-        old = os.stat(real) if os.path.exists(real) else None
-        if old and not (stat.S_ISREG(old.st_mode) and os.access(real, os.W_OK)):
-            return None
-        if old and files.identity(real) in files.open_for_writing():
-            return None
-        self.checkpoints.drafting(folder := os.path.dirname(draft))
-        try:
-            os.mkdir(folder)
-            os.close(os.open(draft, os.O_CREAT, 0o666))
-        except OSError:
-            return None
-        if old:
-            with contextlib.suppress(OSError):
-                shutil.copystat(real, draft)
-                os.chown(draft, -1, old.st_gid)
-                os.chown(draft, old.st_uid, -1)
-        return files.identity(draft)
+                draft.publish()
 
     def _record(self, written: str, path: str, is_draft: bool) -> None:
         with audit.unheard(), contextlib.suppress(OSError):  # It may be writable alone.

@@ -49,7 +49,8 @@ class OptimizerSteps:
     def shapes(self) -> set[tuple[int, ...]]:
         """Those of the parameters that have been stepped."""
         groups = (group for one in list(self._optimizers) for group in one.param_groups)
-        return {tuple(parameter.shape) for group in groups for parameter in group["params"]}
+        parameters = (parameter for group in groups for parameter in group["params"])
+        return {tuple(one.shape) for one in parameters if not torch.nn.parameter.is_lazy(one)}
 
     def _construct(self, wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
         wrapped(*args, **kwargs)

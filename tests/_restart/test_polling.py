@@ -12,16 +12,18 @@ from tests.harness import throw
 LIMITS = {"soft_timeout": 1, "hard_timeout": 30}
 
 
-def await_file(path):
+def await_file(path, pause=0.02):
     while not path.exists():
-        time.sleep(0.02)
+        pause and time.sleep(pause)
 
 
-def test_job_in_which_all_poll_ends_and_says_where(run):
+@pytest.mark.parametrize("pause", [0.02, pytest.param(0, marks=pytest.mark.soak)])
+def test_job_in_which_all_poll_ends_and_says_where(run, pause):
     def train(me, call):
         me.up(call)
-        me.strike(call, throw)
-        await_file(me.folder / "never")
+        if me.rank and not call.iteration:
+            throw()
+        await_file(me.folder / "never", pause)
 
     job = run(train, 2, **LIMITS)
     assert all("3 attempts in a row hung at their start" in job.raised[rank] for rank in (0, 1))

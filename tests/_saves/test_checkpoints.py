@@ -4,8 +4,10 @@ import io
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -46,6 +48,11 @@ def to_file(step):
     torch.save(step, open("last", "wb"))  # noqa: SIM115
 
 
+def through_a_buffer(step):
+    torch.save([torch.zeros(1), step], buffer := io.BytesIO())
+    Path("last").write_bytes(buffer.getvalue())
+
+
 def by_rename(step):
     torch.save(step, "new")
     os.replace("new", "last")
@@ -69,17 +76,25 @@ def in_a_cleared_folder(step):
     os.path.lexists("last") or os.symlink("out/last", "last")
 
 
+@pytest.mark.parametrize(
+    "saves",
+    [
+        (to_file, in_a_cleared_folder),
+        pytest.param((to_path, by_rename, by_copy, after_removal), marks=pytest.mark.soak),
+    ],
+)
 @isolated
-def test_overwriting_or_deleting_ends_the_job_and_leaves_the_file(jobs):
-    for save in to_path, to_file, by_rename, by_copy, after_removal, in_a_cleared_folder:
+def test_overwriting_or_deleting_ends_the_job_and_leaves_the_file(jobs, saves):
+    for save in saves:
         job = run(jobs, save)
         assert (job.codes, torch.load(job.folder / "last")) == ({0: 93, 1: 93}, 6), save
         assert "which holds 6" in job.output()
         assert "--resume-args" in job.output()
         assert "It has read no checkpoint, so it starts over, which costs 7 steps." in job.output()
-    assert (job.folder / "out/a note").exists()
+        assert (job.folder / "out/a note").exists() == (save is in_a_cleared_folder)
 
 
+@pytest.mark.soak
 @isolated
 def test_safetensors_and_distributed_checkpoints_are_guarded_and_count_when_read(jobs):
     def as_tensors(step):
@@ -120,6 +135,46 @@ def test_any_read_on_any_rank_is_a_resumption(jobs):
         assert "starts over" not in job.output()
 
 
+@pytest.mark.soak
+@isolated
+def test_reading_a_cache_or_an_own_save_is_no_resumption(jobs):
+    def with_a_cache(step):
+        torch.load("cache") if os.path.exists("cache") else torch.save(torch.ones(7), "cache")
+        through_a_buffer(step)
+
+    def read_back(step):
+        dist.get_rank() or torch.save([torch.zeros(1), step], f"step{step}")
+        dist.barrier()
+        torch.load(f"step{step}")
+        dist.barrier()
+        dist.get_rank() or through_a_buffer(step)
+
+    for job in run(jobs, with_a_cache), run(jobs, read_back, saver=lambda: True):
+        assert (job.codes[0], torch.load(job.folder / "last")[1]) == (93, 6)
+
+
+@isolated
+def test_late_save_of_the_failed_attempt_counts_as_its_own(jobs):
+    torch.optim.SGD([torch.zeros(1)])  # For its imports.
+
+    def train(me, call):
+        path = me.folder / "last"
+        if call.iteration:
+            me.log("entered")
+            me.kept[0].join()
+            return torch.load(path)
+        (optimizer := torch.optim.SGD([torch.zeros(1)])).step()
+        torch.save(1, path)
+        optimizer.step()
+        me.kept.append(
+            threading.Thread(target=lambda: (me.await_event("entered"), torch.save(2, path)))
+        )
+        me.kept[0].start()
+        return throw()
+
+    assert jobs.wrap(train, 1).wait().returned == {0: 2}
+
+
 @isolated
 def test_files_that_hold_no_more_training_may_be_written_again(jobs):
     def save(step):
@@ -137,15 +192,23 @@ def test_restart_line_gives_the_cost_of_starting_over(jobs):
 
 @isolated
 def test_job_ends_if_its_saves_went_with_local_rank_0(jobs):
-    def run_without_rank_0(saver):
-        load = lambda: torch.load("last")  # noqa: E731
-        return run(jobs, to_path, load, die, 0, 3, saver, spares=1, steps=20)
+    def on_local_rank_0(step):
+        if os.environ["LOCAL_RANK"] == "0":
+            torch.save(step, "last")
 
-    job = run_without_rank_0(lambda: os.environ["LOCAL_RANK"] == "0")
+    def while_it_improves(step):
+        if dist.get_rank() == 0 and step < 7:
+            torch.save(step, "last")
+
+    def without_rank_0(save):
+        return run(
+            jobs, save, lambda: torch.load("last"), die, 0, 3, lambda: True, spares=1, steps=20
+        )
+
+    job = without_rank_0(on_local_rank_0)
     assert job.codes[1] == job.codes[2] == 93
     assert "on the process with LOCAL_RANK 0, which is gone" in job.output()
-    job = run_without_rank_0(None)
-    assert (job.codes[2], torch.load(job.folder / "last")) == (0, 20)
+    assert without_rank_0(while_it_improves).codes[2] == 0
 
 
 @isolated

@@ -48,6 +48,8 @@ def _in_own_folder(tmp_path, monkeypatch):
         ("last.pt", ["2 full last.pt", "2 full best.pt"]),
         ("a b/$x.pt", ["2 number a b/$x.pt"]),
         ("out/step-2", ["1 full out/step-1/state.pt", "2 full out/step-2/state.pt"]),
+        ("runs/42/ckpt_3.pt", ["3 full runs/42/ckpt_3.pt"]),
+        ("2", ["1 full 1/state.pt", "2 full 2/state.pt"]),
         ("v2", ["1 full v1/state.pt", "2 full v2/state.pt"]),
         ("last", ["1 model last/model.pt", "1 optimizer last/o.pt", "2 outputs outputs.pt"]),
         ("ckpt1", ["1 model ckpt1/m.pt", "1 rng ckpt1/rng.pt", "2 model ckpt2/m.pt"]),

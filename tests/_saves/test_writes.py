@@ -65,7 +65,10 @@ def test_restart_waits_for_a_save(run, write):
 
 
 @pytest.mark.parametrize("write", [to_path, in_old_format])
-def test_kill_in_a_save_leaves_the_old_file_and_no_draft(run, write):
+@pytest.mark.parametrize("flag", [os.O_TMPFILE, os.O_DIRECTORY], ids=["local", "as on NFS"])
+def test_kill_in_a_save_leaves_the_old_file_and_no_draft(run, write, flag, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", flag)
+
     def train(me, call):
         (out := me.folder / "out").mkdir(exist_ok=True)
         if call.iteration:
@@ -76,6 +79,16 @@ def test_kill_in_a_save_leaves_the_old_file_and_no_draft(run, write):
         return until(lambda: False)
 
     assert run(train, 2).returned == {1: [["last.pt"], "old"]}
+
+
+def test_folder_shows_no_draft_meanwhile(run):
+    def train(me, call):
+        (out := me.folder / "out").mkdir()
+        seen = []
+        save([Midway(lambda: seen.extend(os.listdir(out))), torch.nn.LazyLinear(1)], out / "last")
+        return seen, os.listdir(out)
+
+    assert run(train, 1).returned == {0: [[], ["last"]]}
 
 
 def test_links_modes_special_files_and_errors_are_as_without_the_wrapper(jobs):

@@ -125,6 +125,43 @@ def test_process_that_is_killed_at_the_same_step_every_time_ends_the_job(tmp_pat
     assert run(tmp_path, text, "--wrap", nproc=nproc)[0] == 93
 
 
+@soak
+def test_second_call_may_save_over_the_first_calls_checkpoint(tmp_path):
+    text = """
+        for fold in range(2):
+            @inprocess.Wrapper()
+            def train():
+                optimizer = torch.optim.SGD([torch.zeros(1)])
+                for step in range(3):
+                    optimizer.step()
+                    torch.save([fold, step], "last")
+            train()
+    """
+    assert run(tmp_path, text, nproc=1)[0] == 0
+
+
+@soak
+def test_fresh_process_loses_no_output_and_clears_no_checkpoint_ahead_of_its_call(tmp_path):
+    text = """
+        import shutil
+        shutil.rmtree("out", ignore_errors=True)
+        os.mkdir("out")
+        log = open("log", "a")
+        @inprocess.Wrapper(inject="exception:rank=0,step=2")
+        def train():
+            torch.library.define("theirs::double", "(Tensor x) -> Tensor")
+            optimizer = torch.optim.SGD([torch.zeros(1)])
+            for step in range(3):
+                optimizer.step()
+                torch.save(step, "out/last")
+                log.write("saved")
+        train()
+    """
+    code, _, err = run(tmp_path, text, nproc=1)
+    assert (code, (tmp_path / "log").read_text()) == (93, "saved"), err
+    assert (tmp_path / "out/last").exists()
+
+
 def test_wrong_argument_ends_the_job_at_once(tmp_path):
     text = "import argparse; say(); argparse.ArgumentParser().parse_args(['--wrong'])"
     code, said, _ = run(tmp_path, text, "--wrap")

@@ -291,6 +291,20 @@ def test_script_that_saves_out_of_sight_ends_only_if_it_fails_at_one_step(jobs, 
 
 
 @isolated
+def test_script_that_repeats_its_last_epoch_and_fails_there_again_ends(jobs):
+    torch.optim.SGD([torch.zeros(1)])  # For its imports.
+    text = """
+        import os, torch
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        for epoch in range(torch.load("last")["EPOCHS_RUN"] if os.path.exists("last") else 0, 9):
+            optimizer.step()
+            assert epoch < 3
+            torch.save({"EPOCHS_RUN": epoch, "weight": torch.rand(1)}, "last")
+    """
+    assert spawn(jobs, text).wait().codes == {0: 93}
+
+
+@isolated
 def test_steps_show_in_status_and_are_no_pings(jobs):
     torch.optim.SGD([torch.zeros(1)])  # For its imports.
     text = """

@@ -458,7 +458,7 @@ class Coordinator:
         stopped_at = min(self._stopped_at, self._analysis.stopped_at)
         self._analysis, self._idle = FaultAnalysis(), set()
         self._progress.accept()
-        self._saves.begin()
+        self._saves.begin(self._attempt)
         self.election.started()
         self._stale |= self._ledger.started()
         self._speaker = self._table.order[0]

@@ -124,6 +124,8 @@ class SavedFile(Record, frozen=True):
     weights: Literal["", "other", "model"] = ""
     """Whether it holds floating-point tensors, and whether any has the shape of a parameter."""
     optimizer: bool = False
+    position: str = ""
+    """The epoch or step that it gives, by the script's own count."""
     stands_for_folder: bool = False
     """It is the metadata of a distributed checkpoint."""
     by_local_zero: bool = False
@@ -261,6 +263,8 @@ class Report(Record, frozen=True):
     """It left out a batch, to find the one that makes a step fail."""
     counted: bool = False
     """It is a script that reports no steps, so `first_step` and `step` count its optimizer's."""
+    position: str = ""
+    """That of the checkpoint which it read."""
     trained: int = 0
     """The optimizer steps behind its weights, those before it resumed included."""
     remembers: bool = False
@@ -358,6 +362,7 @@ class Resumed(Message, frozen=True):
     """A rank has read a checkpoint, or restored a step. The coordinator passes this on."""
 
     steps: int
+    key: str = ""
 
 
 class Idle(Message, frozen=True):

@@ -78,6 +78,9 @@ def _failed_at(cause: m.Cause, reports: Mapping[int, m.Report]) -> str:
     if steps := [report.step for report in counted if report.step is not None]:
         last = min((r.step for r in blamed if r.step is not None), default=max(steps))
         first = max(report.first_step or 0 for report in counted)
+        # A script that repeats its last epoch saves newer weights each time, at the same place.
+        if position := max(report.position for report in counted):
+            return f"{last - first} steps after resuming from {position}"
         return f"after step {last}" + (f", having resumed from step {first}" if first else "")
     early = cause.kind == "exception" and not any(report.got_going for report in counted)
     return "before the first step" if early and blamed else ""

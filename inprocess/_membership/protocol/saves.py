@@ -47,8 +47,10 @@ class Saves:
     def __init__(self, files: Files, quorum: Quorum) -> None:
         self.files, self._quorum = files, quorum
         self._resumed, self._any = 0, False
+        self._attempt = 0
 
-    def begin(self) -> None:
+    def begin(self, attempt: int) -> None:
+        self._attempt = attempt
         self.files = tuple(file for file in self.files if not file.is_draft)
         self._resumed, self._any = 0, False
 
@@ -67,7 +69,9 @@ class Saves:
         self._quorum.send(rank, m.Saved((), saved.serial))
 
     def resumed(self, resumed: m.Resumed) -> None:
-        if resumed.steps > self._resumed:
+        """A seeded script may read back a file that it has just saved again, to the bit."""
+        is_own = any((f.key, f.attempt) == (resumed.key, self._attempt) for f in self.files)
+        if resumed.steps > self._resumed and not is_own:
             self._resumed = resumed.steps
             self._quorum.broadcast(resumed)
 
