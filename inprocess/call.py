@@ -285,7 +285,7 @@ class _Atomic:
             atomics[thread] = depth - 1
             return
         atomics.pop(thread, None)
-        if kind is None and self._await_device() and self._gate.begun:
+        if kind is None and self._await_device() and self._gate.may_hold_garbage():
             raise RankShouldRestart  # What the block queued may be garbage.
 
 

@@ -15,6 +15,7 @@ from inprocess._os.environment import Environment
 from inprocess._torch.device import Device
 from inprocess._torch.patches import Patches
 from inprocess._torch.stores import AttemptStore
+from inprocess._watchdog.watchdog import Watchdog
 from inprocess.config import FaultToleranceConfig
 
 
@@ -28,6 +29,7 @@ class Host:
     stack: contextlib.ExitStack
     """Closes when the call ends."""
     device: Device
+    watchdog: Watchdog
     store: Callable[[], AttemptStore | None]
     fail: Callable[[Exception], None]
     """Ends the running attempt for an error that no code of the function's will raise."""

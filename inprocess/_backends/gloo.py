@@ -9,26 +9,24 @@ waits in C++, and the stranded thread would pin its group, its tensors and its s
 
 An object is failed only while something keeps it alive: a connection, by a group that is held
 here; any other, by a sleeper that nothing can wake. With `fail_gloo_waits` off, or on a build of
-torch that this is not known to fit, nothing is failed and `hard_timeout` remains the backstop.
+torch that lacks one of the symbols, nothing is failed and `hard_timeout` remains the backstop.
 """
 
 import os
-import re
 import threading
 import time
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from inprocess._backends import gloo_objects as objects
+from inprocess._backends import safeguards
 from inprocess._backends.backend import Backend, Host
 from inprocess._backends.gloo_objects import ABORTED, LISTENER, PAIR, Socket
 from inprocess._interfaces.participant import Endpoint
 from inprocess._os import sockets
 from inprocess.state import State
 
-_KNOWN_BUILDS = re.compile(r"2\.(11|12|13|14|16)\.\d+(\+\w+)?")
 _LINGER = 0.02
 _TIMEOUT_MARGIN = 2.0
 """A wait that times out sooner than this is left to do so, since it then frees its object."""
@@ -43,8 +41,7 @@ class Gloo(Backend):
     )
 
     def __init__(self, host: Host) -> None:
-        fits = bool(_KNOWN_BUILDS.fullmatch(torch.__version__) and objects.vtables())
-        self._may_fail = host.config.fail_gloo_waits and fits
+        self._may_fail = host.config.fail_gloo_waits and not safeguards.missing_for_gloo()
         self._old_sockets = {socket.inode for socket in objects.watched()}
         self._old_threads = set(os.listdir("/proc/self/task")) - {_own_task()}
         self._held: set[Any] = set()
@@ -60,6 +57,7 @@ class Gloo(Backend):
 
     def track(self, native: Any) -> None:
         if isinstance(native, dist.ProcessGroupGloo):
+            safeguards.warn_of(safeguards.missing_for_gloo)
             with self._lock:
                 self._held.add(native)
 

@@ -156,6 +156,14 @@ def vtables() -> dict[int, str]:
         return {}
 
 
+def can_look() -> bool:
+    """Whether /proc shows what is needed here, as a sandbox's may not."""
+    try:
+        return bool(_FUTEX and _word(id(None)) and _read("/proc/thread-self/syscall"))
+    except OSError:
+        return False
+
+
 def sleeps_in(task: str) -> Sleeper | None:
     try:
         call = _read(f"/proc/self/task/{task}/syscall").split()

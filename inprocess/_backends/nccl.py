@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.cuda import nccl
 
 from inprocess import _text
-from inprocess._backends import nccl2
+from inprocess._backends import nccl2, safeguards
 from inprocess._backends.backend import Backend, Host, natives
 from inprocess._backends.nccl_init import Connector
+from inprocess._backends.nccl_revoke import Revocations
 from inprocess._backends.repeated import Repeated
 from inprocess._interfaces.participant import Endpoint
 from inprocess._os.threads import poll
@@ -31,11 +33,16 @@ FORCED = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # With the next, a minute's sleep after each error.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
-_ERROR_INTERVAL = 0.2
+_ERROR_INTERVAL, _SLACK = 0.2, 2.0
 _SUSPICIOUS, _GRAPH_PATIENCE, _LONGEST_ABORT = 0.1, 2.0, 60.0
 
 _unusable: list[Any] = []
 """Groups that could not be aborted. Their destructors would block, or end the process."""
+
+
+def nvls_blocks_aborts() -> bool:
+    """Before NCCL 2.23, a rank that sets NVLink SHARP up may wait for a peer with no way out."""
+    return bool(torch.version.cuda) and dist.is_nccl_available() and nccl.version() < (2, 23)
 
 
 class Nccl(Backend):
@@ -63,13 +70,18 @@ class Nccl(Backend):
         self._connector: Connector | None = None
         self._has_nccl2 = False
         self._watcher, self._released = threading.Thread(), threading.Event()
-        host.environment.set(FORCED | {"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
+        self._revocations = Revocations(host.watchdog)
+        host.environment.set(FORCED)
+        if nvls_blocks_aborts():
+            host.environment.set({"NCCL_NVLS_ENABLE": os.getenv("NCCL_NVLS_ENABLE") or "0"})
         self._graphs = Graphs(host.patches, self._operations, host.device.note_capture)
         self._freeing = Repeated(self._free_graphs)
         c10d = vars(torch._C._distributed_c10d)
         self._kinds = {c10d[name]: legacy for name, legacy in _IS_LEGACY.items() if name in c10d}
         for kind in self._kinds:
             host.patches.add(kind, "__init__", self._construct)
+            for name in ("shutdown", "abort") if self._kinds[kind] else ():
+                host.patches.add(kind, name, self._end_directly)
         if self._kinds:
             host.patches.add(dist.ProcessGroup, "shutdown", self._shut_down)
             host.patches.add(dist.ProcessGroup, "abort", self._abort_for_user)
@@ -101,6 +113,9 @@ class Nccl(Backend):
             return False
         with self._lock:
             self._aborted_at = min(self._aborted_at, time.monotonic())
+            if self._revocations.revoke():
+                return True
+            self._revocations.keep_only(())
             if connector := self._connector:
                 if self._has_nccl2:
                     connector.communicators.take_over()
@@ -126,6 +141,7 @@ class Nccl(Backend):
                 self._graphs.free(everything=False)
                 self._graphs.forget()
         finally:
+            self._revocations.keep_only(())
             with self._lock:
                 self._aborts, self._aborted_at, self._left_to_abort = {}, math.inf, False
             poll(lambda: not self._watcher.is_alive(), _LONGEST_ABORT)
@@ -136,30 +152,39 @@ class Nccl(Backend):
         """Waits for an abort of each group that began after the function had unwound."""
         began, device = time.monotonic(), self._host.device
         self._aborted.update(filter(self._is_legacy, self._aborts))
-        limit, started = self._host.config.soft_timeout or _LONGEST_ABORT, set[Repeated]()
+        config, started, complete = self._host.config, set[Repeated](), False
+        # An abort may wait for a neighbour on this host that is frozen, until that is killed.
+        longest = config.hard_timeout or config.barrier_timeout or _LONGEST_ABORT
+        limit = longest + config.termination_grace_time + _SLACK
+        retrying = config.soft_timeout or _LONGEST_ABORT
 
         def unfinished() -> list[Repeated]:
             return [t for t in self._aborts.values() if t.is_running or t.succeeded_at < began]
 
         def are_complete() -> bool:
-            for task in [t for t in unfinished() if t not in started and not t.is_running]:
+            nonlocal complete
+            due = () if self._revocations.revoke() else unfinished()
+            for task in [t for t in due if t not in started and not t.is_running]:
                 started.add(task)
                 task.repeat(at_once=True)
-            if not unfinished() and not self._deferred():
+            if complete := not unfinished() and not self._deferred():
                 return True
             self.abort(devices=True)
             if time.monotonic() > began + _SUSPICIOUS:
                 device.is_busy(0)  # Which finds out whether the context is broken.
-            return bool(device.error)
+            has_failed = any(task.error for task in [*unfinished(), *self._deferred()])
+            return bool(device.error) or (has_failed and time.monotonic() > began + retrying)
 
-        if poll(are_complete, limit, 0.002) and not device.error:
+        poll(are_complete, limit, 0.002)
+        if complete and not device.error:
             return
         _unusable.extend(self._aborts)
         self._aborted.update(self._aborts)
         if not device.error:
             tasks = [*unfinished(), *self._deferred()]
             why = next((_text.exception(t.error) for t in tasks if t.error), "it is still blocked")
-            raise TimeoutError(f"An NCCL abort did not succeed within {limit:g} s: {why}.")
+            took = retrying if any(task.error for task in tasks) else limit
+            raise TimeoutError(f"An NCCL abort did not succeed within {took:g} s: {why}.")
 
     def _is_legacy(self, native: Any) -> bool:
         return any(isinstance(native, kind) and legacy for kind, legacy in self._kinds.items())
@@ -188,8 +213,9 @@ class Nccl(Backend):
         """Sets the variables again, since torch reads them now and the script may have set them."""
         host = self._host
         host.environment.set(FORCED)
-        if not self._connector and host.config.interruptible_nccl_init and torch.version.cuda:
-            self._connector = Connector(host.store)
+        safeguards.warn_of(safeguards.missing_for_nccl)
+        if not self._connector and host.config.interruptible_nccl_init and Connector.fits():
+            self._connector = Connector(host.store, self._revocations)
             host.stack.enter_context(self._connector.installed())
         if self._connector and not self._has_nccl2 and not self._is_legacy(native):
             self._has_nccl2 = True
@@ -226,9 +252,22 @@ class Nccl(Backend):
         if not ours or (not self._host.is_ending() and self._untrack(group)):
             wrapped(*args, **kwargs)
 
+    def _drop_revocations(self, ending: Any) -> None:
+        """Torch names only a group's main communicator, so all that are no other's go with it."""
+        if self._is_legacy(ending):
+            others = (one for one in self._aborts if one is not ending and self._is_legacy(one))
+            self._revocations.keep_only(other._comm_ptr() for other in others)
+
+    def _end_directly(self, wrapped: Any, native: Any, args: Any, kwargs: Any) -> None:
+        with self._lock:
+            if self._aborted_at == math.inf:
+                self._drop_revocations(native)
+        wrapped(*args, **kwargs)
+
     def _untrack(self, group: Any) -> bool:
         """Returns false, and keeps the group, if the abort has begun."""
         with self._lock:
             for native in natives(group) if self._aborted_at == math.inf else ():
                 self._aborts.pop(native, None)
+                self._drop_revocations(native)
             return self._aborted_at == math.inf

@@ -15,6 +15,7 @@ from ctypes import CFUNCTYPE, c_int, c_void_p
 
 import torch.distributed as dist
 
+from inprocess._backends.nccl_revoke import Revocations
 from inprocess._backends.repeated import Repeated
 from inprocess._os import linking
 from inprocess._os.threads import poll
@@ -34,10 +35,10 @@ def revoke(communicator: int) -> None:
 class Communicators:
     """The attempt's live communicators. `is_split(c)` says whether a split still uses one."""
 
-    def __init__(self, is_split: Callable[[int], bool]) -> None:
+    def __init__(self, is_split: Callable[[int], bool], revocations: Revocations) -> None:
         self.complete = True
         """None has been made that is not listed here."""
-        self._is_split = is_split
+        self._is_split, self._revocations = is_split, revocations
         self._live: set[int] = set()
         self._aborts: dict[int, Repeated] = {}
         self._muting: contextlib.ExitStack | None = None
@@ -56,8 +57,10 @@ class Communicators:
                 stack.enter_context(linking.redirected(cuda.library(), name, hook))
             yield
 
-    def add(self, communicator: int) -> None:
+    def add(self, communicator: int, revocable: bool) -> None:
         self._live.add(communicator)
+        if revocable:
+            self._revocations.add(communicator)
 
     def take_over(self) -> None:
         """Mutes torch's abort, with a C function: ours would wait for the GIL under that lock."""
@@ -85,6 +88,7 @@ class Communicators:
 
     def _free(self, name: str, communicator: int) -> int:
         self._live.discard(communicator)
+        self._revocations.drop(communicator.__eq__)
         return int(cuda.library()[name](c_void_p(communicator)))
 
     def _abort(self, communicator: int, let_go: threading.Event) -> None:

@@ -23,9 +23,11 @@ from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, POINTER, byref, c_int, c_void_p
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from inprocess._backends import nccl2
+from inprocess._backends.nccl_revoke import Revocations
 from inprocess._backends.repeated import Repeated
 from inprocess._os import linking
 from inprocess._os.threads import poll
@@ -63,12 +65,12 @@ Create = Callable[[Any, Any], int]
 class Connector:
     """Stands between torch and the functions of NCCL's that create communicators."""
 
-    def __init__(self, store: Callable[[], AttemptStore | None]) -> None:
+    def __init__(self, store: Callable[[], AttemptStore | None], revocations: Revocations) -> None:
         self.has_outside_peers = False
         """Some group may reach beyond the job, to processes that will not come to its store."""
         self._parents: list[int] = []
         """The communicators that are being split."""
-        self.communicators = nccl2.Communicators(self._parents.__contains__)
+        self.communicators = nccl2.Communicators(self._parents.__contains__, revocations)
         self._store = store
         self._real = {name: kind((name, cuda.library())) for name, kind in _SIGNATURES.items()}
         hooks = self._init, self._init_scalable, self._split
@@ -77,6 +79,11 @@ class Connector:
         """For each communicator, what its ranks call its next splits."""
         self._revocations: dict[int, Repeated] = {}
         self._interrupt: BaseException | None = None
+
+    @staticmethod
+    def fits() -> bool:
+        """Whether this torch calls an NCCL that is a library of its own."""
+        return bool(torch.version.cuda) and all(hasattr(cuda.library(), n) for n in _SIGNATURES)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -149,7 +156,7 @@ class Connector:
             blocks = os.environ.get("NCCL_COMM_BLOCKING") != "0" and config and config[0].blocking
             code = self._create(store, out, config, create) if blocks else create(out, config)
             if out[0] and code in (0, nccl2.IN_PROGRESS):
-                self.communicators.add(out[0])
+                self.communicators.add(out[0], revocable=bool(blocks))
             elif code == nccl2.IN_PROGRESS:  # A non-blocking split gives its child later.
                 self.communicators.complete = False
             if self.communicators.taken_over:  # It is about to be aborted, behind torch's back.

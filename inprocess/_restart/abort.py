@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import FrameType
 
 import attrs
+import torch
 
 from inprocess._diagnostics import stacks
 from inprocess._diagnostics.blame import Evidence
@@ -13,6 +14,7 @@ from inprocess._membership.transport.session import Session
 from inprocess._os import clock
 from inprocess._restart.extension import GLANCE, TimeoutExtension
 from inprocess._restart.hooks import Hooks
+from inprocess._restart.observer import UNLED
 from inprocess._restart.participants import Participants
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess._watchdog.scope import LONGEST_CLEAN_UP, AbortHandler, CancelScope
@@ -40,10 +42,16 @@ class AttemptAbortHandler(AbortHandler):
     _free_descriptors: Callable[[], None]
     _backend_waits: Callable[[float], bool]
     _interrupter: Interrupter
+    _postpone_kill: Callable[[], None]
+    _uses_gpu: bool = False
 
     def drain(self, stack: list[FrameType]) -> None:
         self._evidence.note_stop()
         self._free_descriptors()
+        self._uses_gpu = self._state.active_rank is not None and torch.cuda.is_initialized()
+        if self._uses_gpu:
+            self._scope.spoiled |= self._scope.stalled  # A peer's timer is about to revoke.
+            self._session.say(m.Draining(busy=True))
         if failure := self._scope.failure:
             self._session.say(m.Fault())
             self._evidence.failed(failure)
@@ -63,6 +71,8 @@ class AttemptAbortHandler(AbortHandler):
         self._participants.drain(patient)
 
     def abort(self) -> None:
+        if self._uses_gpu:
+            self._await_others()
         self._hooks.run_abort(self._state)
         self._participants.abort()
 
@@ -96,6 +106,19 @@ class AttemptAbortHandler(AbortHandler):
         error, stack = self._interrupter.exception(), self._interrupter.stack()
         sure = error and will_escape(error, stack) and error is self._interrupter.exception()
         return error if sure and not self._scope.atomics else None
+
+    def _await_others(self) -> None:
+        """Waits until all have drained, since this rank's abort would hand them garbage."""
+        session, led_at = self._session, clock.now()
+        session.say(m.Draining(busy=False))
+        while not session.wait(lambda news: news.may_abort or None, GLANCE):
+            news = session.snapshot
+            if news.leader and not isinstance(news.verdict, m.End | m.Release):
+                led_at = clock.now()
+            elif clock.now() > led_at + (2 * UNLED if not news.verdict else UNLED / 4):
+                return
+            self._participants.break_host_waits()  # Their blocks may be waiting for this rank.
+            self._postpone_kill()
 
     def _report_stall(self) -> None:
         """Tells the coordinator of this rank's own stall, and dumps stacks after anyone's."""

@@ -2,7 +2,10 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
+
+import torch
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.transport.job_address import JobAddress
@@ -10,6 +13,9 @@ from inprocess._membership.transport.session import Snapshot
 from inprocess._reporting.publisher import Publisher
 from inprocess._watchdog.scope import CancelScope
 from inprocess._watchdog.watchdog import Watchdog
+
+UNLED = 1.0
+"""For how long ranks count on a new coordinator to say when they may abort."""
 
 
 class Observer:
@@ -25,7 +31,7 @@ class Observer:
         self.attempt: CancelScope | None = None
         self._me, self._watchdog, self._publisher, self._address = me, watchdog, publisher, address
         self._fencing, self._said_out = True, False
-        self._extension = m.Extension()
+        self._extension, self._led_at = m.Extension(), math.inf
         self._published: tuple[object, ...] = ()
 
     def changed(self, snapshot: Snapshot) -> None:
@@ -34,7 +40,11 @@ class Observer:
         if snapshot.extension != self._extension:
             self._extension = snapshot.extension
             self._watchdog.offer_extension(bool(snapshot.extension.strength))
+        self._led_at = time.monotonic() if snapshot.leader else self._led_at
         if snapshot.stop and (attempt := self.attempt):
+            # With no coordinator, the others abort by themselves a little later.
+            unled = isinstance(snapshot.verdict, m.End) or time.monotonic() > self._led_at + UNLED
+            attempt.spoiled |= (snapshot.may_abort or unled) and torch.cuda.is_initialized()
             if snapshot.stop.idle and not attempt.stopping:
                 attempt.stall()
             attempt.stop()

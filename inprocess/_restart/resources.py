@@ -96,6 +96,7 @@ class Resources:
             environment=environment,
             stack=stack.enter_context(contextlib.ExitStack()),
             device=Device(),
+            watchdog=thread.watchdog,
             store=lambda: stores.current,
             fail=fail,
             is_ending=is_ending,

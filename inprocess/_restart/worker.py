@@ -259,6 +259,7 @@ class _Worker:
             hooks=self._hooks,
             free_descriptors=self._reserve.release,
             interrupter=self._interrupter,
+            postpone_kill=self._watchdog.postpone,
             backend_waits=self._resources.groups.is_waiting,
         )
         clock = OutageClock(plan.cause, start, heard_at, self._recovered)

@@ -139,7 +139,7 @@ class Checkpoints:
         ):
             self._session().say(m.Resumed(file.steps, file.key))
             self.position = file.position
-            self.confirm()  # The coordinator knows whether this attempt has saved the same.
+            self._confirm()  # The coordinator knows whether this attempt has saved the same.
 
     def _is_late(self) -> bool:
         """Whether this thread still saves for the last attempt."""
@@ -243,14 +243,13 @@ class Checkpoints:
         self.shared = merged(self.shared, saved)
         if self._status_file:
             records.write(self._status_file, self._call, self.shared)
-        self.confirm(tuple(saved))
+        self._confirm(tuple(saved))
 
-    def confirm(self, saved: Files = ()) -> bool:
-        """Asks the coordinator, and returns whether the attempt was still running there."""
+    def _confirm(self, saved: Files = ()) -> None:
+        """Waits until the coordinator has heard all that this process has said."""
         session, serial = self._session(), next(self._serials)
         session.say(m.Saved(saved, serial))
         session.wait(lambda news: news.stop or news.receipt >= serial or None, _PATIENCE)
-        return not session.snapshot.stop
 
 
 def _real(path: str) -> str:

@@ -174,11 +174,10 @@ class Writes(Participant):
         assert gate
         depth, is_function = gate.atomics.get(thread, 0), self._interrupter.is_user_thread()
         try:
-            if is_function and not depth:
+            if is_function:
                 cuda.synchronize()  # Behind a collective that waits, only the abort ends this.
             gate.atomics[thread], self._saving.found = depth + 1, None
-            if not depth and not (is_function and self._refills(gate, target)):
-                self._refuse_garbage(gate)
+            self._refuse_garbage(gate)
             self._note_write(is_function)
             if isinstance(target, str | os.PathLike):
                 yield from self._write_path(os.fspath(target), unnamed)
@@ -194,12 +193,6 @@ class Writes(Participant):
             vars(self._saving).pop("found", None)
             gate.atomics.update({thread: depth}) if depth else gate.atomics.pop(thread, None)
 
-    def _refills(self, gate: Gate, target: Any) -> bool:
-        """Whether it fills a checkpoint that was emptied just now, when all was still sound."""
-        return (
-            bool(self._truncated) and not gate.begun and not isinstance(target, str | os.PathLike)
-        )
-
     def _note_write(self, is_function: bool) -> None:
         if is_function and self.checkpoints.steps:
             self._wrote_at = time.monotonic()
@@ -210,7 +203,7 @@ class Writes(Participant):
         So does an update that the interrupt has cut.
         """
         spoiled = gate.begun and self._optimizers.is_mid_step
-        if spoiled or (cuda.devices() and (gate.stopping or not self.checkpoints.confirm())):
+        if spoiled or (cuda.devices() and gate.may_hold_garbage()):
             if self._interrupter.exception() or not self._interrupter.is_user_thread():
                 _log.warning(
                     "inprocess: a save is left out, since it may hold an ended attempt's garbage."

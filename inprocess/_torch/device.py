@@ -10,6 +10,7 @@ from inprocess._interfaces.participant import Participant
 from inprocess._os.threads import poll
 from inprocess._torch import cuda
 from inprocess.exception import HealthCheckError
+from inprocess.state import State
 
 _LONGEST_WORK = 30.0
 _OF_A_CAPTURE = range(900, 909)  # CUDA's errors for a call that met a stream capture.
@@ -58,6 +59,12 @@ class Device(Participant):
             raise HealthCheckError(f"the GPU was still busy {_LONGEST_WORK:g} s after the abort")
         if self.error:
             raise HealthCheckError(f"the CUDA context is broken: {self.error}")
+
+    def reset(self, before: State | None, after: State) -> None:
+        """NCCL allocates outside torch's cache, which the last attempt has filled."""
+        if before and cuda.devices():
+            with torch.cuda.device(cuda.own_device()):
+                torch.cuda.empty_cache()
 
     def _has_answered(self) -> bool:
         return not self._waiter.is_alive()

@@ -47,7 +47,7 @@ class AbortThread:
 
     def scope(self) -> CancelScope:
         """Opens a scope, to which the caller gives a handler. The last one must be closed."""
-        self._scope = CancelScope(self.watchdog, self.interrupter, self.submit)
+        self._scope = CancelScope(self.watchdog, self.interrupter, self.submit, self._catch_up)
         return self._scope
 
     def _serve(self) -> None:
@@ -69,6 +69,11 @@ class AbortThread:
         if self._scope:
             self._scope.stall()
 
+    def rescued(self) -> None:
+        if self._scope:
+            self._scope.spoiled = self._scope.rescued = True
+            self._scope.stall()
+
     def ctrl_c(self) -> None:
         if self._scope:
             self._scope.ctrl_c = True
@@ -79,12 +84,12 @@ class AbortThread:
         self.watchdog.refresh()  # The thread runs again, and may take the GIL next.
         if clock.stands():
             self.watchdog.heard()  # This may be the SIGCONT that ends a suspension.
-        if not self._behind():
-            return
         scope = self._scope
+        if not self._behind() and not (scope and scope.rescued and not scope.begun):
+            return
 
         def is_ending() -> bool:
-            return bool(scope and scope.stopping and not scope.atomics)
+            return bool(scope and scope.stopping and (scope.rescued or not scope.atomics))
 
         # The protocol's own deadlines bound the first wait.
         poll(lambda: not self._behind() or is_ending(), math.inf, 0.001)

@@ -96,6 +96,8 @@ class Interrupter:
 
     def __init__(self, catch_up: Callable[[], None], behind: Callable[[], bool]) -> None:
         self.on_main = threading.current_thread() is threading.main_thread()
+        self.signum = _SIGNAL if self.on_main else 0
+        """The signal whose handler holds user code back, if that has one."""
         self.demand: Demand | None = None
         self.ambient = sys.exception()
         """What the caller of the wrapper was already handling."""

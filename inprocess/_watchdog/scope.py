@@ -60,16 +60,29 @@ class Gate:
         """The abort is under way: no atomic block is open, and none will be."""
         self.atomics: dict[int, int] = {}
         """How many atomic blocks each thread has open."""
+        self.spoiled = False
+        """Some rank may have aborted a collective on a GPU, though this one has not drained."""
+
+    def may_hold_garbage(self) -> bool:
+        """Whether work on the GPU that has ended by now may have used an aborted collective."""
+        return self.begun or self.spoiled
 
 
 class CancelScope(Gate):
     """An attempt or a hook: user code that is stopped as one."""
 
     def __init__(
-        self, watchdog: Watchdog, interrupter: Interrupter, submit: Callable[[Order], None]
+        self,
+        watchdog: Watchdog,
+        interrupter: Interrupter,
+        submit: Callable[[Order], None],
+        catch_up: Callable[[], None],
     ) -> None:
         super().__init__()
         self.stalled = self.ctrl_c = False
+        self.rescued = False
+        """Its collectives were revoked by a timer, while the GIL was held."""
+        self._catch_up = catch_up
         self.failure: BaseException | None = None
         """A fault that this rank reported before the code had raised it."""
         self.limit: Limit | None = None
@@ -96,6 +109,10 @@ class CancelScope(Gate):
             self._outside.set()
             if os.getpid() == self._pid:
                 watchdog.watch(Progress())
+
+    def may_hold_garbage(self) -> bool:
+        self._catch_up()
+        return super().may_hold_garbage()
 
     def check(self) -> None:
         if self.stopping:
@@ -158,7 +175,9 @@ class CancelScope(Gate):
                 # These waits fail loudly. An aborted device would hand the block garbage, so that
                 # is left until nothing but the kill remains, and the block is then unwound.
                 self.handler.break_waits(devices=False)
-                if watchdog.blocked() > patience and self.handler.waits_for_device():
+                if self.rescued or (
+                    watchdog.blocked() > patience and self.handler.waits_for_device()
+                ):
                     self.atomics.pop(interrupter.thread, None)
                     self._cut_block = True
             time.sleep(0.005)

@@ -30,6 +30,9 @@ class Alarms(Protocol):
     """What the watchdog calls. None may block."""
 
     def stalled(self) -> None: ...
+    def rescued(self) -> None:
+        """The timers of `add_rescue` have gone off."""
+
     def ctrl_c(self) -> None: ...
     def blocked(self) -> None:
         """The code has been blocked or in one handler for a while, though no limit has run out."""
@@ -69,6 +72,9 @@ class Watchdog:
         self._extended = self._closing = self._extending = False
         self._timers: list[tuple[Timer, float]] = []
         self._stacks: Timer | None = None
+        self._rescues: list[Timer] = []
+        self._hold_back: Timer | None = None
+        self._rescue_at = math.inf
         self._printed_for = -math.inf
         """The time of the kill ahead of which the stacks have been printed."""
         self._can_print = True
@@ -130,6 +136,25 @@ class Watchdog:
             self._frozen = self._deadlines(now)[1]
             return self._frozen - now
 
+    def postpone(self) -> None:
+        """Puts the kill after `freeze` back, while the abort waits for other ranks."""
+        with self._lock:
+            now = time.monotonic()
+            if self._frozen is not None:
+                self._frozen = max(self._frozen, now + self._margin)
+            self._push(now)
+
+    def add_rescue(self, rescue: Timer) -> None:
+        """Has it go off if the GIL is held past the rank's limit, ahead of the kill."""
+        with self._lock:
+            self._rescues.append(rescue)
+            self._push(time.monotonic())
+
+    def remove_rescue(self, rescue: Timer) -> None:
+        with self._lock:
+            self._rescues = [other for other in self._rescues if other is not rescue]
+            self._push(time.monotonic())
+
     def offer_extension(self, offered: bool) -> None:
         self._offered = offered
         self._alarms.review_extension()
@@ -187,6 +212,8 @@ class Watchdog:
     def _make_timers(self, stack: contextlib.ExitStack) -> None:
         first, grace = self._config.rank_termination_signal, self._config.termination_grace_time
         self._fence = stack.enter_context(timer())
+        if signum := self._interrupter.signum:
+            self._hold_back = stack.enter_context(timer(signum, threading.get_native_id()))
         self._timers = [(stack.enter_context(timer(first)), 0.0)]
         if first != signal.SIGKILL:
             self._timers.append((stack.enter_context(timer()), grace))
@@ -253,6 +280,7 @@ class Watchdog:
         # A tick is added because the rank may go on making progress until just before the next.
         for kernel_timer, delay in self._timers:
             kernel_timer.set(kill + tick + delay)
+        self._push_rescues(now, stall if self._frozen is None else kill - self._margin / 2, tick)
         if self._stacks:
             # It can crash while Python runs, so it goes off only if this thread is long held up.
             far = kill > now + min(1 + tick, self.hard / 2)
@@ -262,6 +290,17 @@ class Watchdog:
             self._next_tick = now
             os.write(self.ring, b"\0")
         return stall
+
+    def _push_rescues(self, now: float, stall: float, tick: float) -> None:
+        """They go off only if this thread is held up. The function then runs the handler first."""
+        if now >= self._rescue_at:
+            self._alarms.rescued()
+        delay = max(min(1 + tick, self._margin / 4), 2 * tick)
+        self._rescue_at = max(stall, now) + delay if self._rescues else math.inf
+        if self._hold_back:
+            self._hold_back.set(self._rescue_at)
+        for rescue in self._rescues:
+            rescue.set(self._rescue_at + _SHORTEST_TICK)
 
     def _run(self) -> None:
         poller = select.poll()

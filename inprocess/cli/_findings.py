@@ -58,11 +58,11 @@ def nccl_settings(environ: Mapping[str, str]) -> Iterator[Finding]:
         return int(text) if (text := environ.get(name, "").strip()).isdecimal() else default
 
     found = []
-    if number(name := "NCCL_NVLS_ENABLE"):
-        found.append(("NVLink SHARP is on, and may not survive an abort", f"Unset {name}."))
     with contextlib.suppress(ImportError, OSError):  # A broken torch has a finding of its own.
-        from inprocess._backends.nccl import FORCED
+        from inprocess._backends.nccl import FORCED, nvls_blocks_aborts
 
+        if number(name := "NCCL_NVLS_ENABLE") and nvls_blocks_aborts():
+            found.append(("NVLink SHARP is on, and this NCCL may not abort it", f"Unset {name}."))
         for name in filter(number, FORCED):
             yield Finding(
                 "ok", "NCCL", f"{name} would end or stall a rank; the wrapper sets it to 0"
@@ -70,6 +70,18 @@ def nccl_settings(environ: Mapping[str, str]) -> Iterator[Finding]:
     yield from (Finding("warn", "NCCL", *harm) for harm in found)
     if not found:
         yield Finding("ok", "NCCL", "no setting would defeat a restart")
+
+
+def safeguards() -> Iterator[Finding]:
+    with contextlib.suppress(ImportError, OSError):
+        from inprocess._backends.safeguards import missing_for_gloo, missing_for_nccl
+
+        fix = "Use another build of torch or another machine, or launch spares."
+        found = [
+            Finding("warn", "safeguards", text, fix)
+            for text in (*missing_for_gloo(), *missing_for_nccl())
+        ]
+        yield from found or [Finding("ok", "safeguards", "every way to end a wait is there")]
 
 
 def launcher(environ: Mapping[str, str]) -> Iterator[Finding]:

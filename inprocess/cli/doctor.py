@@ -39,6 +39,7 @@ def doctor(ranks: int, everything: bool) -> None:
 
 def _examine(ranks: int, everything: bool) -> Iterator[Finding]:
     yield from _findings.versions()
+    yield from _findings.safeguards()
     yield from _findings.launcher(os.environ)
     yield from _findings.descriptors(ranks)
     try:

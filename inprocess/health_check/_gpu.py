@@ -9,7 +9,7 @@ from typing import Any
 from inprocess._text.values import whole_number
 from inprocess.exception import HealthCheckError
 
-_FIRST_DRIVER_WITH_RECOVERY = 570
+_FIRST_DRIVER_WITH_RECOVERY, _DRAIN_AND_RESET = 570, 4
 _ACTIONS = {
     1: "a reset",
     2: "a reboot",
@@ -19,6 +19,10 @@ _ACTIONS = {
     6: "a reset of its PCIe bus",
     7: "a reboot of the system",
 }
+
+
+class NeedsDrain(HealthCheckError):
+    """The GPU may finish the work that it has, but is to be given no other."""
 
 
 class Gpu:
@@ -57,7 +61,8 @@ class Gpu:
                 raise pynvml.NVMLError(field.nvmlReturn)
             if action := field.value.uiVal:
                 needs = _ACTIONS.get(action, "recovery")
-                raise HealthCheckError(f"{self._uuid} needs {needs} (recovery action {action})")
+                kind = NeedsDrain if action == _DRAIN_AND_RESET else HealthCheckError
+                raise kind(f"{self._uuid} needs {needs} (recovery action {action})")
             return f"{self._uuid} needs no recovery"
 
     def check_links(self) -> str | None:

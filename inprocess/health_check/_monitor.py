@@ -16,7 +16,7 @@ from inprocess._os.threads import call_within, poll
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import HealthCheckError
 from inprocess.health_check import _network, _storage
-from inprocess.health_check._gpu import Gpu
+from inprocess.health_check._gpu import Gpu, NeedsDrain
 
 _PORT_PATIENCE = 1.0
 _log = logging.getLogger("inprocess")
@@ -90,6 +90,7 @@ class Monitor:
         self._config, self._say, self.seen = config, say, seen
         self._gpu = Gpu(seen)
         self._probes = probes(config, self._gpu, seen, replaces)
+        self._has_begun = self._draining = False
         self._absent: list[Probe] = []
         self._entry, self._limits = Entry(), thresholds(config)
         self._lock, self._closing = threading.RLock(), threading.Event()
@@ -115,6 +116,7 @@ class Monitor:
             self._absent = []
             self._await_ports()
         self._round(any(probe.scope != "rank" for probe in self._probes) and is_first_of_host())
+        self._has_begun = True
         cheap = any(probe.scope == "rank" for probe in self._probes)
         if cheap and self._config.node_health_check_interval and not self._thread.ident:
             self._thread.start()
@@ -159,7 +161,12 @@ class Monitor:
                 self._absent.append(probe)
             _log.debug("inprocess: %s check: %s.", probe.name, found or "nothing to check")
         except HealthCheckError as error:
-            self.condemn(error, probe.scope)
+            if not isinstance(error, NeedsDrain) or not self._has_begun:
+                self.condemn(error, probe.scope)
+            elif not self._draining:
+                self._draining = True
+                _log.warning("inprocess: this rank leaves at the next safe point: %s", error)
+                self._say(m.Checked(self._entry, drain=True))
         except _network.PortDown as error:
             return str(error)
         except Exception as error:
@@ -181,4 +188,4 @@ class Monitor:
                 self.error = error or HealthCheckError(times)
             elif before.health is Health.HEALTHY and event is not Event.MISCOMPUTED:
                 _log.warning("inprocess: this rank is suspect, and stays: %s", finding)
-            self._say(m.Checked(self._entry, scope))
+            self._say(m.Checked(self._entry, scope, self._draining))

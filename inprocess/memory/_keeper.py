@@ -164,7 +164,7 @@ class MemoryKeeper(Participant):
             host=self._host,
             store=functools.partial(store.view, "memory"),
             adopt=self._adopt,
-            aborted=lambda: gate.begun,
+            aborted=gate.may_hold_garbage,
             stopping=lambda: gate.stopping and threading.get_ident() not in gate.atomics,
             restarts=self._break_waits is not None,
         )

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from inprocess._backends import gloo_objects
+from inprocess._backends import gloo_objects, safeguards
 from inprocess._torch import store_hooks
 from tests.harness import die, free_port, throw, until, usual, wrapped
 
@@ -95,16 +95,20 @@ def dies_mid_transfer(me, call):
         work.wait()
 
 
-def test_transfer_that_was_under_way(run):
+def test_transfer_that_was_under_way(run, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.12.0a0+0291f960b6.nv26.04")  # It decides nothing.
     assert run(dies_mid_transfer, size=2).completed([0])
 
 
-@pytest.mark.parametrize("why", ["switched off", "unknown build"])
+@pytest.mark.parametrize("why", ["switched off", "hidden symbols"])
 def test_without_calls_into_gloo_that_rank_falls_to_hard_timeout(run, monkeypatch, why):
-    if why == "unknown build":
-        monkeypatch.setattr(torch, "__version__", "2.13.0a0+git1234")
+    if why == "hidden symbols":
+        monkeypatch.setattr(gloo_objects, "vtables", dict)
+        monkeypatch.setattr(safeguards, "missing_for_gloo", safeguards.missing_for_gloo.__wrapped__)
     options = {"soft_timeout": 2, "hard_timeout": 3, "fail_gloo_waits": why != "switched off"}
-    assert run(dies_mid_transfer, size=2, **options).codes[0] == -signal.SIGKILL
+    job = run(dies_mid_transfer, size=2, **options)
+    assert job.codes[0] == -signal.SIGKILL
+    assert job.output().count("this torch hides Gloo's symbols") == (why == "hidden symbols")
 
 
 def test_wait_that_is_about_to_time_out_and_free_its_object_is_not_called_into(run, monkeypatch):

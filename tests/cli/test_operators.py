@@ -64,7 +64,6 @@ def test_help_has_an_example(name):
 
 def test_doctor_names_each_harm_and_restarts_two_ranks(tmp_path):
     env = {
-        "NCCL_NVLS_ENABLE": "1",
         "TORCH_NCCL_ENABLE_MONITORING": "1",
         "SLURM_KILL_BAD_EXIT": "1",
         "INPROCESS_SOFT_TIMOUT": "3",
@@ -75,7 +74,8 @@ def test_doctor_names_each_harm_and_restarts_two_ranks(tmp_path):
     done = subprocess.run(doctor, env=os.environ | env, capture_output=True, text=True)
     lines = done.stdout.splitlines()
     harms = [index for index, line in enumerate(lines) if line.startswith(("warn", "FAIL"))]
-    assert (done.returncode, len(harms)) == (1, 4), done.stdout
+    assert (done.returncode, len(harms)) == (1, 3), done.stdout
+    assert "ok    safeguards" in done.stdout
     assert "TORCH_NCCL_ENABLE_MONITORING would end or stall a rank" in done.stdout
     assert all(lines[index + 1].startswith(" ") for index in harms)
     assert "barrier_timeout = 5m, from INPROCESS_BARRIER_TIMEOUT" in done.stdout

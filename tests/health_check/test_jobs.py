@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch.distributed as dist
 
+from inprocess.health_check._gpu import Gpu, NeedsDrain
 from inprocess.rank_assignment import MaxActiveWorldSize
 from tests.harness import die, throw, until, usual
 
@@ -101,3 +102,23 @@ def test_children_left_behind_are_reported_once(run):
 
     assert run(train, 1, check_remaining_processes=True).output().count("running: sleep 600") == 1
     assert "sleep 600" not in run(train, 1).output()
+
+
+def test_gpu_that_asks_to_be_drained_leaves_at_a_safe_point(run, monkeypatch):
+    def check(gpu):
+        if os.environ["LOCAL_RANK"] == "1" and "TRAINING" in os.environ:
+            raise NeedsDrain("it needs a drain and a reset")
+        return "fine"
+
+    def train(me, call):
+        me.up(call)
+        os.environ["TRAINING"] = "1"
+        while not call.iteration:
+            dist.barrier()
+            call.safe_point()
+
+    monkeypatch.setattr(Gpu, "check_recovery", check)
+    job = run(train, 3, spares=1, node_health_check_interval=0.05)
+    assert job.completed([0, 2])
+    assert job.last["cause"] == ["planned", []]
+    assert "was drained" in job.raised[1]

@@ -9,6 +9,7 @@ import msgspec
 from inprocess import _text
 from inprocess._membership.protocol import ladder, local_ranks
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.abort_barrier import AbortBarrier
 from inprocess._membership.protocol.admin_server import AdminServer
 from inprocess._membership.protocol.admission import Admission
 from inprocess._membership.protocol.barrier import Barrier
@@ -56,6 +57,7 @@ class Coordinator:
         self._analysis, self._progress = FaultAnalysis(), ProgressTracker(rules, past.score)
         self._vacancies = Vacancies(election, self._ledger, rules, self._admin.watched)
         self._saves = Saves(past.saved, self._quorum)
+        self._aborts = AbortBarrier(self._quorum)
         self._local: dict[int, m.LocalPlacement] = {}
         self._idle, self._returned_at = set[int](), -math.inf
         self._replay = m.Replay()
@@ -74,7 +76,8 @@ class Coordinator:
         rank, barrier = self._quorum.ranks.get(link), self._barrier
         if rank is not None and not self.election.verdict:
             self._hear(rank, message, now)
-            if isinstance(message, _ROUTINE) and barrier is self._barrier and barrier.awaited:
+            is_routine = isinstance(message, _ROUTINE) and not self._aborts.waiting
+            if is_routine and barrier is self._barrier and barrier.awaited:
                 return  # Most messages only shorten the wait.
         elif isinstance(message, m.AdminRequest):
             self._admin.receive(link, message, now)
@@ -108,7 +111,7 @@ class Coordinator:
         if self._confirming:  # A tick answers, since by then all links have been read afresh.
             return -math.inf
         overdue = min(barrier.due for barrier in self._barriers())
-        times = self.election.due(), overdue, self._beat_at, self._planner.due
+        times = self.election.due(), overdue, self._beat_at, self._planner.due, self._aborts.due
         return -math.inf if self._stale else min(*times, self._admin.due, self._vacancies.due)
 
     def tick(self, now: float) -> None:
@@ -157,6 +160,8 @@ class Coordinator:
                 self._analysis.left_at[rank] = now - message.waited
                 self._note_arrival(rank, message)
                 self._barrier.awaited.discard(rank)
+            case m.Draining():
+                self._aborts.hear(rank, message, now)
             case m.Saved():
                 self._saves.saved(rank, message, self._contacts.line)
             case m.Resumed() if self._phase is Phase.RUN:
@@ -191,6 +196,8 @@ class Coordinator:
                 self._extensions.set(rank, strength)
             case m.Checked():
                 self._ledger.checked(rank, message)
+                if message.drain:
+                    self._planner.review_at(now)
             case m.Roll():
                 self.election.answered(rank, message)
                 self._stale |= self._admission.answered(rank, message)
@@ -224,6 +231,8 @@ class Coordinator:
             self._note_death(*self.election.deaths.pop(0), now)
         if self.election.acting:
             self._extensions.announce()
+            live = (rank for rank in self._table.active if rank in self._quorum.voters)
+            self._aborts.review((rank for rank in live if rank not in self._arrived), now)
             self._let_out(now)
             self._let_in(now)
             self._move_on(now)
@@ -457,6 +466,7 @@ class Coordinator:
         self._started, self._planned = self._attempt, -1
         stopped_at = min(self._stopped_at, self._analysis.stopped_at)
         self._analysis, self._idle = FaultAnalysis(), set()
+        self._aborts = AbortBarrier(self._quorum)
         self._progress.accept()
         self._saves.begin(self._attempt)
         self.election.started()
@@ -484,7 +494,7 @@ class Coordinator:
             if barrier is self.election.roll:
                 barrier.start_clock(now)
             out = m.Out("evicted", f"did not {deed} within {barrier.limit}")
-            for rank in barrier.overdue(now, self._extensions.extended.keys()):
+            for rank in barrier.overdue(now, self._aborts.waiting.union(self._extensions.extended)):
                 if rank in self._quorum.links:
                     self.election.dismiss(rank, out, now)
                     self._absent(rank, now)

@@ -21,6 +21,8 @@ class Ledger:
         """The hosts that must stay out, and the vacant ranks whose launchers await the verdict."""
         self.leaving = dict(view.leaving)
         """Live processes that the next roster omits, and why."""
+        self.draining: set[int] = set()
+        """The processes whose GPUs ask to be drained. Each says so to every coordinator."""
         self._election, self._table, self._limits = election, election.table, limits
         self._failed: dict[tuple[m.Scope, str], str] = {}
         self._replacements = {slot: r for slot, r in self._table.holders().items() if r != slot}
@@ -77,6 +79,7 @@ class Ledger:
     def checked(self, rank: int, checked: m.Checked) -> None:
         """Each rank counts its own probes, so that no result is lost with a coordinator."""
         peers, slot, theirs = self._table.peers, m.slot(rank), checked.entry
+        self.draining.update([rank] * checked.drain)
         if theirs.health is Health.DEAD:
             self.leaving.setdefault(rank, f"failed a health check: {theirs.finding}")
         elif not (mine := self[slot]).health.absent:

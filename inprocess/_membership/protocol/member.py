@@ -13,6 +13,8 @@ from inprocess._membership.protocol.safe_points import SafePointCounter
 from inprocess._membership.protocol.search import Search
 from inprocess._membership.protocol.timing import PAUSE, SKEW, Timing
 
+_REPEATED = m.Arrive, m.Extend, m.Checked, m.Preempt, m.Leave, m.Quit, m.Draining
+
 
 @attrs.define
 class Contacts:
@@ -70,7 +72,7 @@ class Member:
         self.stop: m.Stop | None = None
         self.verdict: m.Verdict | None = None
         self.extension, self.counter = m.Extension(), SafePointCounter()
-        self.confirmed = 0
+        self.confirmed, self.may_abort = 0, False
         self.failing: m.Failing | None = None
         """Some rank of this attempt is sure to raise."""
         self.saved: saves.Files = ()
@@ -110,14 +112,16 @@ class Member:
             self.saved = saves.merged(self.saved, message.files)
         elif isinstance(message, m.Arrive) and self.saved:
             message = replace(message, saved=saves.merged(message.saved, self.saved))
-        if isinstance(message, m.Arrive | m.Extend | m.Checked | m.Preempt | m.Leave | m.Quit):
+        if isinstance(message, _REPEATED):
             self._repeated[type(message)] = message
         if isinstance(message, m.Arrive):
             self.start = None
+            self._repeated.pop(m.Draining, None)
         if self.link is not None:
             self._post.send(self.link, message)
 
     def received(self, link: int, message: m.Down, now: float, awake: float, age: float) -> None:
+        self.may_abort |= isinstance(message, m.Abort) and link == self.link  # Also once left out.
         if self.verdict:
             return
         if link in self.monitors.links:
@@ -218,7 +222,7 @@ class Member:
             case m.Start() if self.plan:
                 self.start, self.stop, self._started = message, None, self.plan.attempt
                 self.counter, self.failing = SafePointCounter(), None
-                self.saved, self.resumed = (), 0
+                self.saved, self.resumed, self.may_abort = (), 0, False
                 self._repeated.pop(m.Arrive, None)
             case m.Standby():
                 self.standby = message

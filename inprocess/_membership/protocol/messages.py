@@ -392,6 +392,16 @@ class Failing(Message, frozen=True):
     """Instead, the coordinator says that a signal has cut one short."""
 
 
+class Draining(Message, frozen=True):
+    """From a rank with a GPU whose attempt is ending: whether it may still use a result."""
+
+    busy: bool
+
+
+class Abort(Message, frozen=True):
+    """All have drained, or have been silent for too long, so collectives may be aborted."""
+
+
 class Confirm(Message, frozen=True):
     """The sender was suspended. The coordinator sends this back if it is still a member."""
 
@@ -451,6 +461,8 @@ class Checked(Message, frozen=True):
 
     entry: Entry
     scope: Scope = "rank"
+    drain: bool = False
+    """Its GPU may finish the work under way, but is to take no more."""
 
 
 class Roll(Message, frozen=True):
@@ -672,6 +684,7 @@ Up = (
     | _OfAttempt
     | _OnFiles
     | Idle
+    | Draining
     | Failing
     | Confirm
     | Checked
@@ -681,7 +694,9 @@ Up = (
     | Quit
     | AdminRequest
 )
-_OnAttempt = Plan | Start | Standby | Failing | Confirm | Stop | Extension | Poll | Target | Finish
+_OnAttempt = (
+    Plan | Start | Abort | Standby | Failing | Confirm | Stop | Extension | Poll | Target | Finish
+)
 Down = (
     Hello
     | Offer

@@ -57,7 +57,7 @@ class RestartPlanner:
             self.due = min(self.due, time)
 
     def admitted(self, now: float) -> None:
-        if self._rules.grow or self._ledger.drained:
+        if self._rules.grow or self._ledger.drained or self._ledger.draining:
             self.review_at(now + _GROWTH_DELAY)
 
     def tick(self, now: float) -> None:
@@ -91,7 +91,8 @@ class RestartPlanner:
     def weigh_drains(self) -> None:
         """A drain waits for as long as the job could not go on without its ranks."""
         ledger = self._ledger
-        if ranks := set[int]().union(*map(self.ranks_on, ledger.drained)):
+        sick = ledger.draining & self._election.quorum.voters
+        if ranks := sick.union(*map(self.ranks_on, ledger.drained)):
             others = {rank: text for rank, text in ledger.leaving.items() if text != DRAINED}
             possible = self._roster_without(ranks)
             ledger.leaving = dict.fromkeys(sorted(ranks) if possible else (), DRAINED) | others

@@ -51,6 +51,7 @@ class Snapshot(NamedTuple):
     saved: tuple[m.SavedFile, ...]
     receipt: int
     resumed: int
+    may_abort: bool
     counter: SafePointCounter
     """Shared on purpose: each of its fields has one writer, and a safe point sends no message."""
 
@@ -252,5 +253,6 @@ class Session:
             member.saved,
             member.receipt,
             member.resumed,
+            member.may_abort,
             member.counter,
         )
