@@ -37,10 +37,17 @@ class _Planner(dcp.DefaultSavePlanner):
         return self._data[write_item.index]
 
 
+class _Writer(dcp.FileSystemWriter):
+    """Torch's own takes another rank's part of the draft for an earlier checkpoint, and warns."""
+
+    def _metadata_exists(self) -> bool:
+        return False
+
+
 def write(folder: Path, rank: int, blocks: list[Block]) -> None:
     items = [_item(block) for block in blocks]
     planner = _Planner({item.index: b.data for item, b in zip(items, blocks, strict=True)})
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # Or it would touch a GPU.
+    writer = _Writer(folder, per_thread_copy_ahead=0)  # Or it would touch a GPU.
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     results = writer.write_data(writer.prepare_local_plan(SavePlan(items)), planner).wait()
     tensors: dict[str, Any] = {

@@ -1,12 +1,15 @@
 """A checkpoint directory that is damaged, shared with another job, full or read-only."""
 
 import errno
+import fcntl
 import json
 import os
 import resource
 import shutil
 import sys
 import threading
+import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ from torch import nn
 import inprocess
 from inprocess._torch import checkpoints
 from inprocess.exception import RestartAbort
+from inprocess.memory._checkpoints import owner
 from tests.harness import die, throw, until, wrapped
 from tests.memory.training import with_spares
 
@@ -331,3 +335,59 @@ def test_directory_that_vanishes_spoils_no_restart(run, folder):
     job = run(counting(folder, 6, at=at), 2)
     assert list(job.returned.values()) == [[3, 6]] * 2
     assert names(folder) == ["step-4", "step-6"]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_running_job_keeps_its_checkpoints_where_locks_do_not_reach(
+    jobs, run, folder, monkeypatch, elsewhere
+):
+    monkeypatch.setattr(fcntl, "flock", lambda descriptor, operation: None)
+    if elsewhere:
+        monkeypatch.setattr(owner, "_machine", lambda: str(os.getpid()))
+    job = jobs.wrap(counting(folder, 4, at=paused(2, lambda me: None)), 2)
+    beside(job, lambda: run(counting(folder, 8, gain=100), 1))
+    assert names(folder) == ["step-2", "step-4", "step-6", "step-8"]
+    run(counting(folder, 12), 1)
+    assert names(folder) == ["step-10", "step-12"]
+
+
+def test_job_that_was_killed_on_another_host_counts_as_ended_after_its_lease(
+    run, folder, monkeypatch
+):
+    def at(me, call, step):
+        if step == 2:
+            written()
+            die()
+
+    monkeypatch.setattr(owner, "_machine", lambda: str(os.getpid()))
+    run(counting(folder, 4, at=at), 1)
+    run(counting(folder, 6), 1)
+    assert names(folder) == ["step-2", "step-4", "step-6"]
+    (mark,) = folder.glob("*/.in-use-by-*")
+    os.utime(mark, (0, time.time() - owner.LEASE))
+    run(counting(folder, 8), 1)
+    assert names(folder) == ["step-6", "step-8"]
+
+
+@pytest.mark.parametrize("name", ["step-100", "step-1"])
+def test_folder_under_another_steps_name_is_reported_and_costs_nothing(folder, caplog, name):
+    alone(counting(folder, 4))
+    shutil.copytree(folder / "step-2", folder / name)
+    assert alone(counting(folder, 6)) == [4, 6]
+    assert f"{name} is passed over: it holds step 2" in caplog.text
+    assert names(folder) == sorted([name, "step-4", "step-6"])
+
+
+def test_slow_rank_sets_off_no_warning_of_overwriting(run, folder):
+    def train(me, call):
+        def write(draft, rank, blocks):
+            rank and me.await_event("written")
+            real(draft, rank, blocks)
+            me.log("written")
+
+        warnings.simplefilter("error", UserWarning)
+        real, checkpoints.write = checkpoints.write, write
+        return counting(folder, 2)(me, call)
+
+    run(train, 2)
+    assert names(folder) == ["step-2"]

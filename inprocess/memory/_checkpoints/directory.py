@@ -36,7 +36,7 @@ class Directory:
     def everyones(self) -> list[Saved]:
         """All checkpoints: the highest step first, and of two alike the one written later."""
         written = {}
-        for saved in self._named(_CHECKPOINT):
+        for saved in set(self._named(_CHECKPOINT)) - self.misnamed().keys():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 written[saved] = (self.path / saved.name / summary.NAME).stat().st_mtime_ns
         return sorted(written, key=lambda saved: (saved.step, written[saved]), reverse=True)
@@ -48,6 +48,11 @@ class Directory:
     def unattributed(self) -> list[Saved]:
         """The folders that are named as checkpoints, but whose summary is missing or damaged."""
         return [s for s in self._named(_CHECKPOINT) if summary.is_damaged(self.path / s.name)]
+
+    def misnamed(self) -> dict[Saved, int]:
+        """The folders that hold another step than their name gives, with that step."""
+        steps = {saved: summary.step(self.path / saved.name) for saved in self._named(_CHECKPOINT)}
+        return {saved: n for saved, n in steps.items() if n is not None and n != saved.step}
 
     def adopt(self, found: list[Saved], shared: bool) -> None:
         """Marks what a launch has found. It is `shared` with a job that is still running."""

@@ -22,17 +22,17 @@ class Draft:
     """One rank's access to the folder in which a checkpoint is put together."""
 
     def __init__(self, folder: Path, rank: int, summary: Summary) -> None:
-        self.folder, self.summary, self._rank = folder, summary, rank
+        self.folder, self.summary, self.rank = folder, summary, rank
         self._alone = False
         """Whether this rank is completing it, so that no other will touch it again."""
 
     def write(self, blocks: list[dcp.Block], not_finite: list[str]) -> bool:
         """Adds this rank's part. Returns whether this rank has completed the draft."""
-        dcp.write(self.folder, self._rank, blocks)
+        dcp.write(self.folder, self.rank, blocks)
         if not_finite:
-            self._note(self._rank, NOT_FINITE).write_bytes(msgspec.json.encode(not_finite))
-        note = msgspec.json.encode(Checksum.of(dcp.data_file(self.folder, self._rank)))
-        files.replace(self._note(self._rank, _DONE), lambda new: new.write_bytes(note))
+            self._note(self.rank, NOT_FINITE).write_bytes(msgspec.json.encode(not_finite))
+        note = msgspec.json.encode(Checksum.of(dcp.data_file(self.folder, self.rank)))
+        files.replace(self._note(self.rank, _DONE), lambda new: new.write_bytes(note))
         if self._ranks(_FAILED):
             self._clear()
             return False
@@ -47,12 +47,12 @@ class Draft:
     def withdraw(self) -> None:
         """The part of `abandon` that may be repeated, for a directory that was read-only."""
         with contextlib.suppress(OSError):
-            self._delete_part(self._rank)
-            self._note(self._rank, _FAILED).touch()
+            self._delete_part(self.rank)
+            self._note(self.rank, _FAILED).touch()
         self._clear()
 
     def _clear(self) -> None:
-        through = self._ranks(_DONE) | self._ranks(_FAILED) | {self._rank}
+        through = self._ranks(_DONE) | self._ranks(_FAILED) | {self.rank}
         if self._alone or len(through) == self.summary.world_size:
             shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):

@@ -36,7 +36,7 @@ def at_launch(directory: Directory, peers: Peers) -> Listing:
     _probe(directory.path, peers)
 
     def look() -> Listing:
-        ours, shared = directory.usable(), is_occupied(directory.path)
+        ours, shared = directory.usable(), is_occupied(directory)
         usable = ours or directory.everyones()
         _report_passed_over(directory, usable)
         return Listing(usable, not ours, shared, [] if shared else directory.drafts())
@@ -66,7 +66,7 @@ def take_over(listing: Listing, directory: Directory, owner: Owner, peers: Peers
     if listing.new and peers.rank == 0:
         directory.adopt(listing.usable, listing.shared)
     owner.leftovers += [directory.path / name for name in listing.drafts]
-    owner.occupy(directory.path)
+    owner.occupy(directory, peers.rank)
 
 
 def _agree(look: Callable[[], Listing], directory: Directory, peers: Peers) -> Listing:
@@ -83,6 +83,9 @@ def _report_passed_over(directory: Directory, usable: list[Saved]) -> None:
         if saved.step > newest:
             problem = "is passed over: its inprocess.json is missing or damaged"
             _log.warning("inprocess: the checkpoint %s %s.", directory.path / saved.name, problem)
+    for saved, step in directory.misnamed().items():
+        problem = f"is passed over: it holds step {step}. To use it, name it step-{step}"
+        _log.warning("inprocess: the checkpoint %s %s.", directory.path / saved.name, problem)
 
 
 def _probe(path: Path, peers: Peers) -> None:

@@ -88,6 +88,14 @@ def author(folder: Path) -> str:
         return ""
 
 
+def step(folder: Path) -> int | None:
+    """The step that a checkpoint holds, if its summary is sound."""
+    try:
+        return Summary.read(folder).step
+    except (LaterFormat, OSError, ValueError, msgspec.DecodeError):
+        return None
+
+
 def not_finite(folder: Path) -> set[str]:
     """The weights that the ranks found not to be finite when they wrote a checkpoint."""
     names: set[str] = set()

@@ -74,9 +74,10 @@ class Writer:
 
     def _write(self, draft: Draft, attempt: int, blocks: list[Block], learned: set[str]) -> None:
         directory, step = self._directory, draft.summary.step
-        self._owner.occupy(directory.path)
+        self._owner.occupy(directory, draft.rank)
         self._make_room()
         try:
+            self._owner.mark_draft(directory, draft.folder)
             spoiled = finite.not_finite({b.name: b.data for b in blocks if b.name in learned})
             if not draft.write(blocks, spoiled):
                 return
