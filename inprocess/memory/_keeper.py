@@ -87,6 +87,8 @@ class MemoryKeeper(Participant):
             placement.check(options.layout)
         else:  # With nothing to restore from, the ranks have nothing to say to each other.
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
+        if self.replays.replay.stage:  # A replica that differs is then to be outvoted.
+            self._cache.forget_sums()
         given = Objects(objects, placement.state.rank)
         kept = self._cache, self._window, self._owner, self.replays
         self._recorder = Recorder(call, placement, given, options, self._config, *kept)

@@ -29,7 +29,7 @@ from inprocess.memory._capture.capturer import Capturer
 from inprocess.memory._capture.copier import Copier
 from inprocess.memory._capture.objects import Objects, encode
 from inprocess.memory._capture.records import Generation, Metadata, Path, PreUpdate, Share
-from inprocess.memory._capture.snapshot import Snapshot
+from inprocess.memory._capture.snapshot import Snapshot, Watch
 from inprocess.memory._capture.window import UpdateWindow
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._checkpoints.saver import Saver
@@ -37,6 +37,7 @@ from inprocess.memory._numerics.checker import StepChecker
 from inprocess.memory._numerics.drift import DriftChecker
 from inprocess.memory._numerics.replays import Replays
 from inprocess.memory._options import Options
+from inprocess.memory._replication.agreement import Agreement
 from inprocess.memory._replication.placement import Placement
 from inprocess.memory._replication.replicator import Replicator
 from inprocess.memory._replication.schedule import Schedule
@@ -84,7 +85,10 @@ class Recorder:
         restore = Restore(placement, cache, self._peers, objects, options.parts)
         self.step, self._parts, self._hosts = restore.run(self._saver)
         self.values = objects.values
-        self._always_copies = options.snapshot or not objects.has_one_update
+        self._always_copies = self._peers.any(options.snapshot or not objects.has_one_update)
+        self._compares = config.replica_check_interval is None
+        """Whether replicas that differ have parted on purpose, which is looked for at each step."""
+        self._agreement, self._parted = Agreement(self._peers, []), False
         self._restores = placement.restarts or options.checkpoint_dir is not None
         self._capturer = Capturer(objects, self._peers.rank, self._restores)
         self._audit = Audit(objects, self.step, self._peers.rank < self._parts)
@@ -184,9 +188,9 @@ class Recorder:
             self._begin_update()  # A gradient scaler may have skipped it.
         if self._holds_last_attempt:
             self._drop_last_attempt()
+        self._snapshot, self._pre_update = self._capture(step), None
         if due:
             self._await_last_copy(step)
-        self._snapshot, self._pre_update = self._capture(step), None
         self.step, self._updates = step, 0
         self._record(due)
         self._cache.committed, self._window.updating = step, False
@@ -276,7 +280,10 @@ class Recorder:
         return pre_update
 
     def _agree(self) -> None:
-        self._survey_is_due |= self._peers.any(self._cache.needs_copies)
+        """A barrier, which also compares the replicas as they were at the last capture."""
+        sums = dict(self._snapshot.metadata.sums)
+        self._parted, needs_copies = self._agreement.reach(sums, self._cache.needs_copies)
+        self._survey_is_due |= self._parted or (needs_copies and not self._always_copies)
 
     def _check(self) -> None:
         """Waits for the device, since an update must not queue behind a collective that fails."""
@@ -300,7 +307,14 @@ class Recorder:
             before, after = self._pre_update.local_state, snapshot.metadata.local_state or {}
             self._volatile |= {path for path, _ in before.items() ^ after.items()}
             snapshot.metadata = replace(snapshot.metadata, pre_update=self._pre_update)
+        if snapshot.watch and self._compares:
+            snapshot.metadata = replace(snapshot.metadata, sums=self._sums(snapshot.watch))
         return snapshot
+
+    def _sums(self, watch: Watch) -> list[tuple[Share, int]]:
+        """Ranks that had parted stay so, even if only one of them is left to show it."""
+        parted = [(share, -1) for share in watch.sums if self._parted]
+        return [*parted, *watch.sums.items()]
 
     def _record(self, due: bool) -> None:
         """Keeps the step. `due` asks for a receipt, or for the copy that all ranks send."""
@@ -342,7 +356,8 @@ class Recorder:
     def _await_last_copy(self, step: int) -> None:
         """Waits until it is complete everywhere, and plans the one after that of `step`."""
         elapsed = time.monotonic() - self._copied_at
-        self._meet()
+        self._settle()
+        self._agree()
         if self._schedule.adapts and self._unreplicated and self._shipped:
             timing = self._copier.seconds, elapsed / (step - self._shipped[-1])
             self._schedule.plan(step, self._peers.gather(timing, tuple[float, float]))
@@ -370,6 +385,7 @@ class Recorder:
         before, self._survey_is_due = (self._alike, self._always_copies), False
         found = survey(self._peers, self._snapshot, self._cache.needs_copies)
         shares, self._alike, needed, _ = found
+        self._agreement, self._parted = Agreement(self._peers, shares), False
         if self._drift.is_drift(self.step, found):
             self._drifted, self._alike = found, True
         elif self._alike:

@@ -34,16 +34,34 @@ def update(model, optimizer):
     optimizer.step()
 
 
+def swap(block, first, second):
+    block[first], block[second] = block[second].clone(), block[first].clone()
+
+
+WRITES = {
+    "negated": torch.Tensor.neg_,
+    "zeroed": torch.Tensor.zero_,
+    "last value": lambda t: t[-1, -1:].mul_(2),
+    "rows swapped": lambda t: swap(t, 0, 1),
+    "columns swapped": lambda t: swap(t.T, 1, 3),
+    "values swapped": lambda t: swap(t, (2, 1), (6, 1)),
+    "even column negated": lambda t: t[:, 2].neg_(),
+    "odd column negated": lambda t: t[:, 3].neg_(),
+    "rectangle negated": lambda t: t[2:6:2, 1:6:4].neg_(),
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
-@pytest.mark.parametrize("cut", [lambda t: t, lambda t: t.T, lambda t: t.view(-1)[1:]])
-@pytest.mark.parametrize("write", [torch.Tensor.neg_, lambda t: t[-1:].mul_(2), torch.Tensor.zero_])
-def test_checksums_see_a_write(dtype, cut, write):
-    block = cut(torch.arange(1.0, 129).to(dtype).view(16, 8))
-    checksums = Checksums([torch.ones(0), torch.tensor(True), block])
-    before = checksums.take()
-    assert checksums.take() == before
-    write(block)
-    assert checksums.take() != before
+@pytest.mark.parametrize("shape", [(16, 8), (512, 64), (37, 1000), (2048, 1024)])
+def test_checksums_see_a_write(dtype, shape):
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for cut in lambda t: t, lambda t: t.T, lambda t: t[:, 1:]:
+        for name, write in WRITES.items():
+            checksums = Checksums([torch.ones(0), torch.tensor(True), block := cut(whole.clone())])
+            before = checksums.take()
+            assert checksums.take() == before
+            write(block)
+            assert checksums.take() != before, name
 
 
 @pytest.mark.parametrize("saves", [False, True])

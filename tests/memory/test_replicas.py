@@ -328,3 +328,50 @@ def test_no_second_copy_is_made_and_nothing_of_an_old_attempt_is_left(jobs):
     assert job.codes == {0: 0, 1: 0}
     for earlier, later in itertools.pairwise(job.events("seen", 0)):
         assert (later["alive"], later["before"], later["backup_ranks"]) == (0, earlier["after"], 1)
+
+
+def apart(me, call, fault=None, momentum_only=False, **options):
+    """The ranks share their gradients up to step 3, and then train apart."""
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    memory = call.remember(model=model, optimizer=optimizer, **options)
+    for step in range(memory.step, 9):
+        if fault and step == fault and not call.iteration:
+            dist.barrier()
+            me.rank == 1 and die()
+        optimizer.zero_grad()
+        model(torch.full([4], 1.0 + dist.get_rank() * (step >= 3))).square().sum().backward()
+        optimizer.step()
+        for weight in model.parameters() if momentum_only else ():
+            dist.all_reduce(weight.data.div_(2))
+        memory.commit()
+    return {"rank": call.state.rank, "weights": model.weight.tolist()}
+
+
+@pytest.mark.parametrize("options", [{}, {"snapshot": True}, {"momentum_only": True}], ids=str)
+def test_ranks_that_part_in_mid_run_are_found_within_a_step(run, options):
+    job = run(lambda me, call: apart(me, call, 7, **options), 3, **with_spares(2))
+    assert "the ranks hold different weights" in job.output(0)
+    assert results(job) == results(run(lambda me, call: apart(me, call, **options), 2))
+
+
+def test_rank_that_is_lost_as_it_parts_is_not_given_anothers_weights(run):
+    job = run(lambda me, call: apart(me, call, 4), 3, **with_spares(2))
+    assert "the remembered state is gone" in job.raised[0]
+
+
+def test_rank_with_no_optimizer_commits_with_the_others(run):
+    def train(me, call):
+        nn.init.zeros_((model := nn.Linear(1, 1, bias=False)).weight)
+        given = {"optimizer": torch.optim.SGD(model.parameters(), 1)} if call.state.rank else {}
+        memory = call.remember(model=model, **given)
+        for step in range(memory.step, 6):
+            (step, call.iteration, me.rank) == (4, 0, 0) and throw()
+            model.weight.grad = -torch.ones(1, 1)
+            given and given["optimizer"].step()
+            memory.commit()
+        return model.weight.item(), call.iteration
+
+    assert run(train, 2).returned == {0: [0, 1], 1: [6, 1]}

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from inprocess._torch import tensors
@@ -84,6 +85,11 @@ class SnapshotCache:
                 entries, weights = snapshot.entries, snapshot.weights.items()
                 snapshot.weights = {p: w for p, w in weights if entries[p].share not in gone}
                 snapshot.watch = None
+
+    def forget_sums(self) -> None:
+        """Lets the next restore take any replica for any other."""
+        for snapshot in self.snapshots():
+            snapshot.metadata = replace(snapshot.metadata, sums=[])
 
     def kept_bytes(self) -> int:
         """How much of the GPU's memory it holds."""

@@ -4,11 +4,10 @@ from torch import Tensor
 
 from inprocess._torch import tensors
 from inprocess.memory._capture import codec
-from inprocess.memory._capture.checksums import Checksums
 from inprocess.memory._capture.leaves import Leaves
 from inprocess.memory._capture.objects import Objects, encode, refusal
 from inprocess.memory._capture.records import Entry, Family, Generation, Metadata, Path, Share
-from inprocess.memory._capture.snapshot import Snapshot, Watch
+from inprocess.memory._capture.snapshot import Snapshot, Sums, Watch
 
 
 class Capturer:
@@ -22,7 +21,7 @@ class Capturer:
         self._places: object = None
         self._entries: dict[Path, Entry] = {}
         self._blocks: dict[Path, Tensor] = {}
-        self._checksums = Checksums(())
+        self._sums = Sums({}, {}, ())
         self.leaves = Leaves({}, {})
         """Those of the last snapshot."""
 
@@ -30,7 +29,7 @@ class Capturer:
         weights, others = self.leaves = self._objects.leaves()
         self._describe(weights, generation.parts)
         metadata = Metadata(generation, self._rank, encode(others), entries=self._entries)
-        watch = Watch(weights, self._objects.steady, self._checksums) if self._watches else None
+        watch = Watch(weights, self._objects.steady, self._sums) if self._watches else None
         return Snapshot(metadata, dict(self._blocks), None, watch)
 
     def _describe(self, weights: dict[Path, Tensor], parts: int) -> None:
@@ -54,8 +53,8 @@ class Capturer:
             except TypeError as error:
                 raise refusal(path, error) from None
         self._blocks = {path: tensors.local(weight) for path, weight in weights.items()}
-        steady = self._objects.steady
-        self._checksums = Checksums(b for p, b in self._blocks.items() if p[0] not in steady)
+        if self._watches:
+            self._sums = Sums(self._blocks, self._entries, self._objects.steady)
         self._places = places
 
     def _entry(self, weight: Tensor, parts: int) -> Entry:

@@ -79,7 +79,7 @@ class PreUpdate(Record, frozen=True):
     """Checksums, at the commit before, of the values that have ever changed in an update."""
 
 
-class Metadata(Record, frozen=True):
+class Metadata(Record, frozen=True, omit_defaults=True):
     """All of a rank's state but the contents of its weights."""
 
     generation: Generation
@@ -87,3 +87,5 @@ class Metadata(Record, frozen=True):
     local_state: LocalState | None = None
     pre_update: PreUpdate | None = None
     entries: dict[Path, Entry] | None = None
+    sums: list[tuple[Share, int]] = []
+    """Checksums of the shares, by which a restore tells if replicas had parted. Never stored."""

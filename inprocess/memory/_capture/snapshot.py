@@ -11,29 +11,43 @@ import torch
 from torch import Tensor
 
 from inprocess._torch import streams, tensors
-from inprocess.memory._capture.checksums import Checksums
-from inprocess.memory._capture.codec import dtype_named, to_bytes
+from inprocess.memory._capture.checksums import Checksums, sample
+from inprocess.memory._capture.codec import dtype_named
 from inprocess.memory._capture.records import Entry, Metadata, Path, Share
 
-_ALIGNMENT, _SAMPLED = 16, 256
+_ALIGNMENT = 16
 
 
-class Watch:
-    """Tells whether the model's tensors have been written since it was made.
+class Sums:
+    """Takes a checksum of each share of some weights, which is alike on its replicas.
 
-    Those of the objects in `steady` are trusted to torch's count of writes. The rest are what
-    `checksums` covers.
+    Of the objects named in `sampled`, it reads only some values of each tensor.
     """
 
     def __init__(
-        self, weights: dict[Path, Tensor], steady: Collection[object], checksums: Checksums
+        self, blocks: dict[Path, Tensor], entries: dict[Path, Entry], sampled: Collection[object]
     ) -> None:
+        shares: dict[Share, list[Tensor]] = defaultdict(list)
+        for path in sorted(blocks, key=msgspec.msgpack.encode):
+            block = blocks[path]
+            shares[entries[path].share].append(sample(block) if path[0] in sampled else block)
+        self._checksums = {share: Checksums(held) for share, held in shares.items()}
+
+    def take(self) -> dict[Share, int]:
+        return {share: checksums.take() for share, checksums in self._checksums.items()}
+
+
+class Watch:
+    """Tells whether the model's tensors have been written since it was made."""
+
+    def __init__(self, weights: dict[Path, Tensor], steady: Collection[object], sums: Sums) -> None:
         self._steady = [weight for path, weight in weights.items() if path[0] in steady]
         self._exposed = [weight for path, weight in weights.items() if path[0] not in steady]
         self._versions = tensors.versions(self._steady), tensors.versions(self._exposed)
-        self._checksums, self._sums = checksums, checksums.take()
+        self._take, self.sums = sums.take, sums.take()
 
     def is_steady(self) -> bool:
+        """Whether torch has counted no write to the objects in `steady`."""
         return tensors.versions(self._steady) == self._versions[0]
 
     def saw_writes(self) -> bool:
@@ -41,7 +55,7 @@ class Watch:
         return not self.is_steady() or tensors.versions(self._exposed) != self._versions[1]
 
     def is_unchanged(self) -> bool:
-        return self.is_steady() and self._checksums.take() == self._sums
+        return self.is_steady() and self._take() == self.sums
 
 
 @attrs.define(eq=False)
@@ -74,21 +88,13 @@ class Snapshot:
         return self.watch is None or self.watch.is_unchanged()
 
     def sum_up(self) -> dict[Share, int]:
-        """A checksum of each share, which is the same on its replicas."""
+        """A checksum of each share, with its names and shapes, and of every value."""
         sums: dict[Share, int] = defaultdict(int)
-        small: dict[tuple[Share, object, object], list[Tensor]] = defaultdict(list)
         entries, encode = self.entries, msgspec.msgpack.encode
         for name, path in sorted((encode((p, entries[p].shape)), p) for p in self.weights):
-            weight, share = self.weights[path], entries[path].share
-            sums[share] = zlib.crc32(name, sums[share])
-            if weight.numel() > _SAMPLED:
-                words = tensors.words(weight).reshape(-1)
-                # The sum wraps around, and alone would often miss a change of sign or of scale.
-                weight = torch.cat([words[:_SAMPLED], words.sum(0, True, dtype=words.dtype)])
-            small[share, weight.dtype, weight.device].append(weight)
-        for (share, *_), blocks in small.items():
-            sums[share] = zlib.crc32(to_bytes(tensors.join(blocks)), sums[share])
-        return sums
+            sums[entries[path].share] = zlib.crc32(name, sums[entries[path].share])
+        blocks = {path: weight.contiguous() for path, weight in self.weights.items()}
+        return {share: sums[share] ^ crc for share, crc in Sums(blocks, entries, ()).take().items()}
 
 
 class Pool:

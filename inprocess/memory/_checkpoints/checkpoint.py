@@ -69,7 +69,7 @@ def blocks(snapshot: Snapshot, others: set[Share], modules: set[object]) -> list
     metadata = snapshot.metadata
     first = metadata.rank < metadata.generation.parts
     entries = snapshot.entries if first else None
-    kept = msgspec.structs.replace(metadata, pre_update=None, entries=entries)
+    kept = msgspec.structs.replace(metadata, pre_update=None, entries=entries, sums=[])
     data = codec.from_bytes(msgspec.msgpack.encode(kept))
     found = [_whole(f"inprocess.rank{metadata.rank}", data)]
     found += _buffers(metadata, modules) if first else []

@@ -70,8 +70,9 @@ class Directory:
     def draft(self, step: int, attempt: int, suffix: str) -> Path:
         return self.path / f".step-{step}-{self.job[:8]}-{attempt}-{suffix}"
 
-    def drafts(self) -> list[str]:
-        return [saved.name for saved in self._named(_DRAFT)]
+    def drafts(self) -> dict[str, int]:
+        """Their names, and when each last changed."""
+        return {saved.name: last_change(self.path / saved.name) for saved in self._named(_DRAFT)}
 
     def sweep(self, attempt: int, step: int) -> None:
         """Deletes this job's drafts of earlier attempts, and of earlier steps of this one."""
@@ -131,6 +132,13 @@ class Directory:
 
     def _mark(self, saved: Saved, how: str) -> Path:
         return self.path / saved.name / f".{how}-by-{self.job}"
+
+
+def last_change(folder: Path) -> int:
+    try:
+        return max((file.stat().st_mtime_ns for file in folder.iterdir()), default=0)
+    except OSError:
+        return 0
 
 
 def token() -> str:

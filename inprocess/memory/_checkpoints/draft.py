@@ -7,6 +7,7 @@ every note, and either completes the draft or removes it.
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -26,9 +27,12 @@ class Draft:
         self._alone = False
         """Whether this rank is completing it, so that no other will touch it again."""
 
-    def write(self, blocks: list[dcp.Block], not_finite: list[str]) -> bool:
+    def write(
+        self, blocks: list[dcp.Block], not_finite: list[str], mark: Callable[[Path], None]
+    ) -> bool:
         """Adds this rank's part. Returns whether this rank has completed the draft."""
         dcp.write(self.folder, self.rank, blocks)
+        mark(self.folder)
         if not_finite:
             self._note(self.rank, NOT_FINITE).write_bytes(msgspec.json.encode(not_finite))
         note = msgspec.json.encode(Checksum.of(dcp.data_file(self.folder, self.rank)))

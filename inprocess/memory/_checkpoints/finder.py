@@ -28,7 +28,7 @@ class Listing(NamedTuple):
     """Whether a launch has found them, and has yet to mark them."""
     shared: bool = False
     """Whether another job is running there."""
-    drafts: list[str] = []
+    drafts: dict[str, int] = {}
 
 
 def at_launch(directory: Directory, peers: Peers) -> Listing:
@@ -39,7 +39,7 @@ def at_launch(directory: Directory, peers: Peers) -> Listing:
         ours, shared = directory.usable(), is_occupied(directory)
         usable = ours or directory.everyones()
         _report_passed_over(directory, usable)
-        return Listing(usable, not ours, shared, [] if shared else directory.drafts())
+        return Listing(usable, not ours, shared, {} if shared else directory.drafts())
 
     return _agree(look, directory, peers)
 
@@ -65,7 +65,7 @@ def take_over(listing: Listing, directory: Directory, owner: Owner, peers: Peers
     """Makes what a launch has found the job's own, once it has resumed."""
     if listing.new and peers.rank == 0:
         directory.adopt(listing.usable, listing.shared)
-    owner.leftovers += [directory.path / name for name in listing.drafts]
+    owner.leftovers |= {directory.path / name: when for name, when in listing.drafts.items()}
     owner.occupy(directory, peers.rank)
 
 

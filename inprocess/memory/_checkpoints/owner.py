@@ -40,8 +40,8 @@ class Owner:
 
     def __init__(self, kept: int | None, job: str | None = None) -> None:
         self.kept, self.job = kept, job or _id_of(os.getpid())
-        self.leftovers: list[Path] = []
-        """The drafts that earlier jobs had left when this call began."""
+        self.leftovers: dict[Path, int] = {}
+        """The drafts that earlier jobs had left when this call began, and their last change."""
         self._locks: dict[Path, int] = {}
         self._renewers: dict[Path, threading.Thread] = {}
         self._name, self._closed = _MARK + token(), threading.Event()
@@ -61,7 +61,6 @@ class Owner:
 
     def mark_draft(self, directory: Directory, draft: Path) -> None:
         if directory.path in self._renewers:
-            draft.mkdir(parents=True, exist_ok=True)
             self._mark(draft, directory.job)
 
     def close(self) -> None:

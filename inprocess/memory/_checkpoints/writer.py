@@ -14,7 +14,7 @@ from inprocess._watchdog.interrupt import history
 from inprocess.memory._capture.records import Share
 from inprocess.memory._capture.snapshot import Snapshot
 from inprocess.memory._checkpoints import checkpoint
-from inprocess.memory._checkpoints.directory import Directory
+from inprocess.memory._checkpoints.directory import Directory, last_change
 from inprocess.memory._checkpoints.draft import Draft
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._checkpoints.summary import VERSION, Summary
@@ -77,9 +77,8 @@ class Writer:
         self._owner.occupy(directory, draft.rank)
         self._make_room()
         try:
-            self._owner.mark_draft(directory, draft.folder)
             spoiled = finite.not_finite({b.name: b.data for b in blocks if b.name in learned})
-            if not draft.write(blocks, spoiled):
+            if not draft.write(blocks, spoiled, lambda to: self._owner.mark_draft(directory, to)):
                 return
             directory.publish(draft.folder, step)
         except Exception:
@@ -98,4 +97,6 @@ class Writer:
         for draft in self._failed:
             draft.withdraw()
         while self._owner.leftovers:
-            self._directory.delete(self._owner.leftovers.pop())
+            draft_folder, changed = self._owner.leftovers.popitem()
+            if last_change(draft_folder) == changed:  # Or its job is running after all.
+                self._directory.delete(draft_folder)

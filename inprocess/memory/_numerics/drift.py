@@ -40,6 +40,7 @@ class DriftChecker:
     def drop(self, step: int, survey: Survey) -> None:
         """Ends the attempt. All ranks call it, with no copy under way."""
         cache, replays, outvoted = self._cache, self._replays, survey.outvoted
+        cache.forget_sums()
         if outvoted:
             cache.drop_weights(lambda held, share: share in outvoted.get(held.rank, ()))
         else:

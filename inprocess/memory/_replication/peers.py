@@ -1,5 +1,6 @@
 """Messages between the ranks, on a Gloo group that the user's collectives never meet."""
 
+import array
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -27,17 +28,22 @@ class Peers:
             self.group.barrier().wait()
 
     def any(self, flag: bool) -> bool:
-        """A barrier that tells whether any rank raised `flag`.
+        """A barrier that tells whether any rank raised `flag`."""
+        return bool(self.maxima([flag])[0])
+
+    def maxima(self, numbers: list[int]) -> list[int]:
+        """A barrier that gives the highest of each of the ranks' `numbers`.
 
         It is made of sends, since a collective would wake one of Gloo's threads and wait for it.
         """
         for step in (1 << power for power in range((self.size - 1).bit_length())):
-            mine, theirs = from_bytes(bytes([flag])), from_bytes(b"\0")
+            ours, others = array.array("q", numbers), array.array("q", numbers)
+            mine, theirs = (torch.frombuffer(each, dtype=torch.uint8) for each in (ours, others))
             receipt = self.group.recv([theirs], (self.rank - step) % self.size, _VOTES)
             self.group.send([mine], (self.rank + step) % self.size, _VOTES).wait()
             receipt.wait()
-            flag = flag or bool(theirs)
-        return flag
+            numbers = list(map(max, ours, others))
+        return numbers
 
     def gather(self, value: T, kind: Any) -> list[T]:
         return list(self.exchange(dict.fromkeys(range(self.size), value), kind).values())

@@ -1,6 +1,6 @@
 """Decides, from what each process holds, which steps are whole and who sends what. No I/O."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from inprocess.memory._capture.records import Family, Generation, Path, Record, Share
@@ -17,6 +17,7 @@ class Holding(Record, frozen=True):
     """`None` if it has no list of that rank's weights."""
     shares: list[Share]
     on_host: bool
+    sums: list[tuple[Share, int]] = []
 
 
 class Inventory(Record, frozen=True):
@@ -45,13 +46,21 @@ class Catalogue:
         for source in sources:
             for share in source[1].shares:
                 self._shares[share].append(source)
+        sums = {pair for _, holding in sources for pair in holding.sums}
+        self._parted = {share for share, n in Counter(s for s, _ in sums).items() if n > 1}
+        """The shares whose replicas differ, so that none can stand in for another."""
 
     def has_all_weights(self) -> bool:
         parts = self.generation.parts
         lists = {h.rank % parts: h.families for _, h in self._sources if h.families is not None}
         families = {family for listed in lists.values() for family in listed}
         shares = (share for family in families for share in family.shares())
-        return len(lists) == parts and all(share in self._shares for share in shares)
+        whole = len(lists) == parts and all(share in self._shares for share in shares)
+        return whole and (not self._parted or self._each_has_its_own())
+
+    def _each_has_its_own(self) -> bool:
+        kept = {p for p, h in self._sources if p == h.rank and h.shares}
+        return kept == set(range(self.generation.size))
 
     def places(self) -> set[tuple[int, object]]:
         """Which process holds which share, and which rank's local state."""

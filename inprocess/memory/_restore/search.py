@@ -139,6 +139,7 @@ def _holding(snapshot: Snapshot) -> Holding:
         families=None if metadata.entries is None else families,
         shares=list(snapshot.shares()),
         on_host=snapshot.buffer is not None,
+        sums=metadata.sums,
     )
 
 
