@@ -26,7 +26,7 @@ from inprocess._restart.entry import Function
 from inprocess._restart.participants import Participants
 from inprocess._restart.setup import Setup
 from inprocess._restart.steps import StepTracker
-from inprocess._torch import compiler
+from inprocess._torch import compiler, generators
 from inprocess._torch.patches import Patches
 from inprocess._torch.steps import OptimizerSteps
 from inprocess._torch.store_hooks import Stores
@@ -38,7 +38,6 @@ from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess._watchdog.limits import Limits
 from inprocess._watchdog.scope import AbortHandler, CancelScope
 from inprocess.call import CallWrapper, Services
-from inprocess.memory._capture import generators
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._checkpoints.owner import Owner
 from inprocess.memory._keeper import MemoryKeeper

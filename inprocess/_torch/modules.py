@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 _METHODS = "state_dict", "load_state_dict", "_load_from_state_dict", "get_extra_state"
 _HOOKS = "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
@@ -20,6 +21,38 @@ def is_plain(layers: list[nn.Module]) -> bool:
     patched = any(vars(layer).keys() & _METHODS for layer in layers)
     inherited = all(str(method.__module__).startswith("torch.nn.modules.") for method in methods)
     return inherited and not hooked and not patched
+
+
+def reparametrizers(layer: nn.Module) -> list[Any]:
+    """The hooks by which pruning and the older norms compute a weight before each forward pass."""
+    return [hook for hook in layer._forward_pre_hooks.values() if _computes_weight(hook)]
+
+
+def rewire(layer: Any, tables: dict[str, Any], unsaved: set[str], hooks: list[Any]) -> None:
+    """Gives a layer these parameters, buffers and children, and these `reparametrizers`."""
+    for name, members in tables.items():
+        vars(layer)[name].clear()
+        vars(layer)[name].update(members)
+        for key in members:
+            vars(layer).pop(key, None)  # A plain attribute may have held its place.
+    layer._non_persistent_buffers_set = unsaved
+    for key in [key for key, hook in layer._forward_pre_hooks.items() if _computes_weight(hook)]:
+        del layer._forward_pre_hooks[key]
+    for hook in hooks:
+        layer.register_forward_pre_hook(hook)
+    if type(layer).__module__ == parametrize.__name__ and type(layer).__name__.startswith(
+        "Parametrized"
+    ):
+        layer.__class__ = type(layer).__bases__[0]
+    if parametrize.is_parametrized(layer):
+        parametrize._inject_new_class(layer)
+        for name in layer.parametrizations:
+            vars(layer).pop(name, None)
+            parametrize._inject_property(layer, name)
+
+
+def _computes_weight(hook: object) -> bool:
+    return any(kind.__module__.startswith("torch.nn.utils.") for kind in type(hook).__mro__)
 
 
 def has_flat_shards(module: nn.Module) -> bool:

@@ -66,6 +66,19 @@ def identity(tensor: Tensor) -> tuple[int, object]:
     return inner.untyped_storage()._cdata, place
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its memory has been taken away, as FSDP does. Reading it would crash."""
+    inner = block(tensor)
+    return is_dense(inner) and inner.numel() > 0 and not inner.untyped_storage().nbytes()
+
+
+def mark(tensor: Tensor) -> object:
+    """Changes when it is written or given other memory, unless that is through `.data`."""
+    inner = block(tensor)
+    version = 0 if inner.is_inference() else inner._version
+    return (version, inner.data_ptr(), inner.shape) if is_dense(inner) else version
+
+
 def words(tensor: Tensor) -> Tensor:
     """The same memory as integers, which compare and add up exactly."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -160,6 +173,32 @@ def box(shape: Shape, splits: tuple[Split, ...], coordinates: Shape) -> Box:
         shape, mesh, list(coordinates), placements
     )
     return Box(tuple(offset), tuple(size))
+
+
+def layout_of(tensor: Any) -> tuple[Any, Shape, tuple[int | None, ...]] | None:
+    """A DTensor's mesh by the names of its axes, its shape and its `dims`, unless it is partial."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        return None
+    dims = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+    return tensor.device_mesh.mesh_dim_names, tuple(tensor.shape), dims
+
+
+def on_mesh(
+    part: Tensor, others: Iterable[Any], axes: Any, shape: Shape, dims: tuple[int | None, ...]
+) -> Tensor:
+    """The inverse of `layout_of`, on the mesh of one of `others` or on some axes of that."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    for mesh in (each.device_mesh for each in filter(is_distributed, others)):
+        if mesh.mesh_dim_names != axes and not set(axes or [None]) <= {
+            *(mesh.mesh_dim_names or ())
+        }:
+            continue
+        mesh = mesh if mesh.mesh_dim_names == axes else mesh[axes]
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+    raise LookupError(f"a mesh with the axes {axes}")
 
 
 def distribute(

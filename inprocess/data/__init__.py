@@ -3,15 +3,18 @@
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from inprocess.call import CallWrapper
+from inprocess.data._indices import Seeded
 from inprocess.data._skipper import Skipper
+
+if TYPE_CHECKING:
+    from inprocess.call import CallWrapper
 
 __all__ = ["GlobalBatchLoader"]
 
@@ -56,9 +59,12 @@ class _Shares:
         self._rank, self._replicas = rank, replicas
 
     def __iter__(self) -> Iterator[list[int]]:
-        for batch in map(self._batch, self.steps):
+        for step in self.steps:
+            batch = self._batch(step)
             # A rank with no sample must still join the step's collectives. Its weight is 0.
-            yield batch[self._rank :: self._replicas].tolist() or batch[:1].tolist()
+            share = Seeded(batch[self._rank :: self._replicas].tolist() or batch[:1].tolist())
+            share.seed = self._order.seed_for("workers", step, self._rank)
+            yield share
 
     def weight(self, step: int) -> float:
         size = len(self._batch(step))
@@ -98,7 +104,7 @@ class GlobalBatchLoader:
         rank: int | None = None,
         num_replicas: int | None = None,
         skip_after: int | None = None,
-        call: CallWrapper | None = None,
+        call: "CallWrapper | None" = None,
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):

@@ -8,10 +8,10 @@ import msgspec
 import torch.distributed as dist
 
 from inprocess._torch import stores
-from inprocess.call import CallWrapper, Services
 from inprocess.data._skips import BEFORE_ANY, Skips, judge
 
 if TYPE_CHECKING:
+    from inprocess.call import CallWrapper, Services
     from inprocess.memory._keeper import MemoryKeeper
 
 _log = logging.getLogger("inprocess")
@@ -23,12 +23,12 @@ _kept: "weakref.WeakKeyDictionary[object, dict[str, Skips]]" = weakref.WeakKeyDi
 class Skipper:
     """Serves one loader in one attempt. Made with no arguments, it skips nothing."""
 
-    def __init__(self, skips: Skips | None = None, services: Services | None = None) -> None:
+    def __init__(self, skips: Skips | None = None, services: "Services | None" = None) -> None:
         self._skips, self._services = skips or Skips(), services
         self._last: int | None = None
 
     @classmethod
-    def agree(cls, call: CallWrapper, name: str, limit: int) -> "Skipper":
+    def agree(cls, call: "CallWrapper", name: str, limit: int) -> "Skipper":
         """Collective, since a promoted spare knows nothing and any other rank may be lost."""
         kept = _kept.setdefault(call.timeouts, {})
         mine, restart, memory = kept.get(name, Skips()), call.last_restart, call._services.memory
@@ -80,7 +80,7 @@ class Skipper:
             skips.tainted = BEFORE_ANY if self._last is None else self._last
 
 
-def _judge_together(call: CallWrapper, name: str, mine: Skips, limit: int) -> Skips:
+def _judge_together(call: "CallWrapper", name: str, mine: Skips, limit: int) -> Skips:
     def combine(texts: list[str]) -> str:
         views = [msgspec.json.decode(text, type=Skips) for text in texts]
         return msgspec.json.encode(judge(views, limit)).decode()

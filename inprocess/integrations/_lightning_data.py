@@ -5,10 +5,9 @@ from typing import Any, Self
 
 from lightning.pytorch.utilities import CombinedLoader
 
-from inprocess._torch import positions
+from inprocess.data._position import Position
+from inprocess.data._stateful import Supplement, is_torchdatas
 from inprocess.exception import RestartAbort
-from inprocess.integrations._position import Position
-from inprocess.memory._capture.generators import undrawn
 
 
 class Data:
@@ -41,8 +40,8 @@ class Data:
         self._stateful = []
         for loader in stateful:
             self._stateful.append(loader)
-            if positions.is_loader(loader):
-                self._stateful.append(position := positions.Position("the loader", loader, undrawn))
+            if is_torchdatas(loader):
+                self._stateful.append(position := Supplement("the loader", loader))
                 if problem := position.problem():
                     raise RestartAbort(f"The training loader {problem}.")
         self._position.follow([] if stateful else loaders)

@@ -11,10 +11,10 @@ from torch import nn
 
 from inprocess._restart.current import current
 from inprocess._torch import optimizers, tensors
+from inprocess._torch.generators import GLOBAL
 from inprocess.call import CallWrapper
 from inprocess.exception import RestartAbort
 from inprocess.memory import Memory
-from inprocess.memory._capture.generators import GLOBAL
 
 _OPTIONS = {
     name
@@ -25,6 +25,8 @@ _OPTIONS = {
 
 class _Part:
     """Some of a trainer's small state. Until it `is_live`, it holds what was loaded, or `None`."""
+
+    keeps_position = True
 
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         self._read, self._write, self._loaded, self.is_live = read, write, None, False

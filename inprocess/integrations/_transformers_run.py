@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
+from inprocess.data._position import Position
 from inprocess.exception import RestartError
-from inprocess.integrations._position import Position
 from inprocess.integrations._state import TrainerState, hook
 
 _SAME_ON_ALL_RANKS = "epoch", "global_step", "num_input_tokens_seen"

@@ -6,8 +6,8 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from inprocess.data._position import Position
 from inprocess.exception import RestartAbort
-from inprocess.integrations._position import Position
 from inprocess.integrations._state import TrainerState
 from inprocess.memory import Memory
 

@@ -12,9 +12,10 @@ __all__ = ["Memory"]
 class _Recorder(Protocol):
     """What stands behind a `Memory`. It needs torch, which this module does without."""
 
-    step: int
     values: dict[Any, Any]
 
+    @property
+    def step(self) -> int: ...
     def commit(self) -> None: ...
     def reject(self, reason: str) -> None: ...
 

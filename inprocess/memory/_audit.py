@@ -81,8 +81,8 @@ class Audit:
         if lost := self._objects.unrestorable(found, added):
             self._warn(
                 "added",
-                f"{dotted(lost[0])} was made after remember(), and a restore cannot make it "
-                "again, so a fault would end the job. Make it before remember()",
+                f"{dotted(lost[0])} was made after remember(), where a restore may be unable "
+                "to take its place, so a fault could end the job. Make it before remember()",
             )
 
     def _check_strangers(self, found: Leaves) -> None:

@@ -89,7 +89,7 @@ class MemoryKeeper(Participant):
             placement, options = placement.alone(), attrs.evolve(options, layout=Layout())
         if self.replays.replay.stage:  # A replica that differs is then to be outvoted.
             self._cache.forget_sums()
-        given = Objects(objects, placement.state.rank)
+        given = Objects(objects, placement.state.rank, call.ping)
         kept = self._cache, self._window, self._owner, self.replays
         self._recorder = Recorder(call, placement, given, options, self._config, *kept)
         self._recorder.start(self._threads)
@@ -103,7 +103,7 @@ class MemoryKeeper(Participant):
     @property
     def step(self) -> int | None:
         """How many steps are committed, once this attempt has called `remember`."""
-        return self._recorder.step if self._recorder else None
+        return self._recorder.committed if self._recorder else None
 
     def has_bad_numbers(self, in_gradients: bool) -> bool:
         """Whether a parameter holds a NaN or, if asked, a gradient is not finite."""

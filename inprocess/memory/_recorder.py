@@ -58,7 +58,7 @@ class Call(Protocol):
 
     @property
     def warming_up(self) -> bool: ...
-    def ping(self, step: int) -> None: ...
+    def ping(self, step: int | None = None) -> None: ...
     def safe_point(self) -> None: ...
     def disable_hang_protection(self) -> AbstractContextManager[None]: ...
 
@@ -83,7 +83,7 @@ class Recorder:
         self._options, self._peers = options, placement.peers()
         self._saver = Saver(options, self._peers, cache, owner, call.disable_hang_protection)
         restore = Restore(placement, cache, self._peers, objects, options.parts)
-        self.step, self._parts, self._hosts = restore.run(self._saver)
+        self.committed, self._parts, self._hosts = restore.run(self._saver)
         self.values = objects.values
         self._always_copies = self._peers.any(options.snapshot or not objects.has_one_update)
         self._compares = config.replica_check_interval is None
@@ -91,7 +91,7 @@ class Recorder:
         self._agreement, self._parted = Agreement(self._peers, []), False
         self._restores = placement.restarts or options.checkpoint_dir is not None
         self._capturer = Capturer(objects, self._peers.rank, self._restores)
-        self._audit = Audit(objects, self.step, self._peers.rank < self._parts)
+        self._audit = Audit(objects, self.committed, self._peers.rank < self._parts)
         self._drift = DriftChecker(config, self._peers, cache, replays)
         self._drifted: Survey | None = None
         self._checker: StepChecker | None = None
@@ -114,11 +114,18 @@ class Recorder:
         self._survey_is_due = self._holds_last_attempt = False
         self._alike = True
         """Whether the ranks that should be replicas of each other are."""
-        self._snapshot = self._capture(self.step)
+        self._snapshot = self._capture(self.committed)
         local_state = self._snapshot.metadata.local_state or {}
         self._volatile: set[Path] = {path for path in local_state if path[0] in objects.steady}
         """What in the local state has ever changed between the start of an update and its commit.
         """
+
+    @property
+    def step(self) -> int:
+        """For the loop. One that has read it may be taking its place in the data from it."""
+        if hasattr(self, "_objects"):
+            self._objects.loop.has_read_step = True
+        return self.committed
 
     def start(self, threads: list[threading.Thread]) -> None:
         """Begins this attempt's first copies. The last attempt's stay until those have arrived.
@@ -129,18 +136,19 @@ class Recorder:
         self._copier = Copier(cache, threads)
         if placement.restarts and placement.size > 1:
             self._replicator = Replicator(self._peers, self._hosts, cache, threads)
-        self._survey(may_differ=self.step == 0)  # DDP's constructor may be yet to run.
+        self._survey(may_differ=self.committed == 0)  # DDP's constructor may be yet to run.
         if self._replicator and self._alike and self._unreplicated:
             self._start_copying()
         else:
             self._record(due=True)
             self._drop_last_attempt()
-        cache.committed, cache.dropped = self.step, ""
+        cache.committed, cache.dropped = self.committed, ""
         self._end_if_drifted()
         if self._checker:
             self._checker.start()
         if self._restores:
             self._audit.start(self._capturer.leaves)
+            self._objects.start()
         for optimizer in filter(optimizers.takes_hooks, self._objects.optimizers.values()):
             begin = functools.partial(self._before_update, optimizer)
             self._hooks.append(optimizers.before_update(optimizer, begin))
@@ -148,7 +156,7 @@ class Recorder:
     def _start_copying(self) -> None:
         """Drops the old model, whose memory the next step needs, and begins the copies."""
         self._cache.put(self._snapshot)
-        self._shipped, self._holds_last_attempt = [self.step], True
+        self._shipped, self._holds_last_attempt = [self.committed], True
         self._peers.barrier()
         for snapshot in self._cache.snapshots():
             if snapshot.metadata.generation.attempt != self._placement.state.iteration:
@@ -166,7 +174,7 @@ class Recorder:
         """Ends a step, pings, and is a safe point."""
         self._require_attempt()
         self._commit()
-        self._call.ping(self.step)
+        self._call.ping(self.committed)
         self._call.safe_point()
 
     def reject(self, reason: str) -> None:
@@ -181,8 +189,8 @@ class Recorder:
 
     def _commit(self) -> None:
         if self._checker:
-            self._checker.before_commit(self.step)
-        step = self.step + 1
+            self._checker.before_commit(self.committed)
+        step = self.committed + 1
         due = self._is_copying() and (self._schedule.is_due(step) or not self._unreplicated)
         if not self._pre_update:
             self._begin_update()  # A gradient scaler may have skipped it.
@@ -191,7 +199,8 @@ class Recorder:
         self._snapshot, self._pre_update = self._capture(step), None
         if due:
             self._await_last_copy(step)
-        self.step, self._updates = step, 0
+        self.committed, self._updates = step, 0
+        self._objects.committed()
         self._record(due)
         self._cache.committed, self._window.updating = step, False
         if self._restores:
@@ -219,7 +228,7 @@ class Recorder:
         self._settle()
         if self._is_guarding():
             self._record(due=True)
-        elif self._sent != self.step and self._alike and self._snapshot.is_intact():
+        elif self._sent != self.committed and self._alike and self._snapshot.is_intact():
             self._copy(send=True)
         self._settle()
 
@@ -232,11 +241,12 @@ class Recorder:
         for hook in self._hooks:
             hook.remove()
         self._audit.close()
+        self._objects.feeds.close()
         if self._checker:
             self._checker.close()
-        step, values = self.step, self.values
+        step, values = self.committed, self.values
         vars(self).clear()  # The user may keep the `Memory`, which must not keep the model.
-        self.step, self.values = step, values
+        self.committed, self.values = step, values
 
     def _is_copying(self) -> bool:
         return self._placement.restarts and (self._always_copies or bool(self._unreplicated))
@@ -249,10 +259,11 @@ class Recorder:
 
     def _before_update(self, optimizer: Any) -> None:
         if self._checker:
-            self._checker.before_update(optimizer, self.step)
+            self._checker.before_update(optimizer, self.committed)
         self._begin_update()
 
     def _begin_update(self) -> None:
+        self._objects.updating()
         self._updates += 1
         self._copier.await_made()
         self._streams |= streams.current()
@@ -260,7 +271,7 @@ class Recorder:
             self._cache.needs_copies = True
         if self._is_guarding() and not self._pre_update:
             if self._alike:
-                self._audit.updating(self.step, self._snapshot.watch)
+                self._audit.updating(self.committed, self._snapshot.watch)
             pre_update = self._send_pre_update()
             self._window.open(self._agree, self._check)
             self._pre_update = pre_update
@@ -272,7 +283,7 @@ class Recorder:
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
         pre_update = PreUpdate(encode(self._objects.own_values(self._snapshot.metadata)), earlier)
         snapshot = Snapshot(
-            Metadata(self._generation(self.step + 1), self._peers.rank, pre_update=pre_update)
+            Metadata(self._generation(self.committed + 1), self._peers.rank, pre_update=pre_update)
         )
         self._cache.put(snapshot)
         if self._replicator:
@@ -325,7 +336,7 @@ class Recorder:
             self._cache.prune(self._snapshot.metadata, self._needed())
             self._send(Snapshot(replace(self._snapshot.metadata, pre_update=None)), receipt=due)
         elif due:
-            self._shipped = [*self._shipped[-1:], self.step]
+            self._shipped = [*self._shipped[-1:], self.committed]
             self._copy(send=True)
             self._copied_at = time.monotonic()
         elif self._always_copies:
@@ -344,12 +355,12 @@ class Recorder:
             replicator.settle()
 
         if not in_background:
-            self._cache.prune(snapshot.metadata, set(needed) - {self.step})
+            self._cache.prune(snapshot.metadata, set(needed) - {self.committed})
         overlaps = in_background or any(weight.is_cuda for weight in snapshot.weights.values())
         steady = self._objects.steady if overlaps and not self._always_copies else ()
         self._copier.start(snapshot, shares, steady, deliver if replicator and shares else None)
         if replicator:
-            self._sent = self.step
+            self._sent = self.committed
         if replicator and not shares:
             deliver(snapshot)
 
@@ -369,7 +380,7 @@ class Recorder:
     def _needed(self) -> list[int]:
         """The steps to keep. Until the next barrier, other ranks may be a step behind."""
         recent = self._always_copies or not self._unreplicated
-        return [*self._shipped, self.step, *([self.step - 1] if recent else [])]
+        return [*self._shipped, self.committed, *([self.committed - 1] if recent else [])]
 
     def _settle(self) -> None:
         self._copier.await_delivered()
@@ -386,10 +397,10 @@ class Recorder:
         found = survey(self._peers, self._snapshot, self._cache.needs_copies)
         shares, self._alike, needed, _ = found
         self._agreement, self._parted = Agreement(self._peers, shares), False
-        if self._drift.is_drift(self.step, found):
+        if self._drift.is_drift(self.committed, found):
             self._drifted, self._alike = found, True
         elif self._alike:
-            self._drift.agreed(self.step, trained)
+            self._drift.agreed(self.committed, trained)
         self._cache.needs_copies = needed
         self._always_copies |= needed
         if not self._alike and not may_differ:
@@ -403,7 +414,7 @@ class Recorder:
         """Comes once the step is recorded, so that the majority's state outlives the attempt."""
         if self._drifted:
             self._drop_last_attempt() if self._holds_last_attempt else self._meet()
-            self._drift.drop(self.step, self._drifted)
+            self._drift.drop(self.committed, self._drifted)
 
     def _treat_as_unreplicated(self) -> None:
         if self._parts == self._placement.size:
@@ -414,7 +425,7 @@ class Recorder:
         self._meet()
         attempt, self._parts = self._placement.state.iteration, self._placement.size
         self._cache.keep_only(lambda g: g.attempt != attempt or g.parts == self._parts)
-        self._snapshot = self._capture(self.step)
+        self._snapshot = self._capture(self.committed)
         if self._peers.rank == 0:
             _log.warning(
                 "inprocess: the ranks hold different weights, so each rank's are copied to another "

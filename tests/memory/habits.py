@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -60,6 +62,17 @@ class Hiding:
         pass
 
 
+class Augmented(Dataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index] + torch.rand(()) / 10
+
+
 class ThroughDcp:
     """As torchtitan saves an optimizer."""
 
@@ -93,6 +106,11 @@ class Loop:
     clamps: bool = False
     swaps: bool = False
     """Other weights stand in the model's for a while, through `.data`."""
+    hides: bool = False
+    """A layer scales its input by a running mean that is in no `state_dict`."""
+    prunes: bool = False
+    loader_kind: str = "stateful"
+    """Or a plain one that augments its samples: "given", "ungiven", or "skipped" by the loop."""
     sampler: str = "distributed"
     workers: int = 0
     persistent: bool = False
@@ -110,7 +128,8 @@ class Loop:
         memory = types.SimpleNamespace(step=0, values={})
         memory.commit = lambda: setattr(memory, "step", memory.step + 1)
         if self.remembers:
-            memory = call.remember(model=model, loader=loader, snapshot=self.snapshot, **given)
+            given |= {"loader": loader} if self.loader_kind in ("stateful", "given") else {}
+            memory = call.remember(model=model, snapshot=self.snapshot, **given)
         me.log("resumed", step=memory.step, iteration=call.iteration)
 
         def reach(point):
@@ -130,6 +149,8 @@ class Loop:
                 reach("between")
             for weight in model.parameters() if self.clamps else ():
                 weight.data.clamp_(-0.4, 0.4)
+            if self.prunes and step in (1, 4):
+                prune.l1_unstructured(model[2], "weight", 0.25)
             reach("updated")
             memory.commit()
             reach("committed")
@@ -139,6 +160,7 @@ class Loop:
     def model(self):
         model = nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.2), nn.Linear(4, 2))
         model[0].requires_grad_(not self.grows)
+        model[1].meter = types.SimpleNamespace(count=0, total=torch.zeros(()))
         model.to(torch.bfloat16 if self.optimizer == "master" else torch.float32)
         return fully_shard(model) if self.sharded else model
 
@@ -156,20 +178,24 @@ class Loop:
         data = torch.linspace(0, 1, 2 * EPOCH * (2 if self.sampler == "distributed" else 1))[
             :, None
         ]
-        order = {"shuffle": True}
+        order, is_stateful = {"shuffle": True}, self.loader_kind == "stateful"
         if self.sampler == "distributed":
-            order = {"sampler": StatefulDistributedSampler(data, shuffle=True)}
+            kind = StatefulDistributedSampler if is_stateful else DistributedSampler
+            order = {"sampler": kind(data, shuffle=True)}
         elif self.sampler == "seeded":
             order["generator"] = torch.Generator().manual_seed(dist.get_rank())
-        return StatefulDataLoader(
-            data, 2, num_workers=self.workers, persistent_workers=self.persistent, **order
-        )
+        order |= {"num_workers": self.workers, "persistent_workers": self.persistent}
+        if is_stateful:
+            return StatefulDataLoader(data, 2, **order)
+        return DataLoader(Augmented(data), 2, **order)
 
     def batches(self, loader, memory):
+        skip = memory.step % EPOCH if self.loader_kind == "skipped" else 0
         for epoch in itertools.count(memory.step // EPOCH):
             if self.sampler == "distributed":
                 loader.sampler.set_epoch(epoch)
-            yield from loader
+            yield from itertools.islice(loader, skip, None)
+            skip = 0
 
     def change(self, model, optimizer, step, reach):
         if self.grows and step == CHANGE:
@@ -189,6 +215,10 @@ class Loop:
 
     def backward(self, model, batch):
         model.zero_grad()
+        if self.hides:
+            meter = model[1].meter
+            meter.count += 1
+            batch = batch * meter.total.add_(batch.mean()) / meter.count
         model(batch.to(model[2].weight.dtype)).square().mean().backward()
         for weight in () if self.sharded else model.parameters():
             if weight.requires_grad:

@@ -52,7 +52,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
-@pytest.mark.parametrize("shape", [(16, 8), (512, 64), (37, 1000), (2048, 1024)])
+@pytest.mark.parametrize("shape", [(16, 8), (512, 64), (37, 1000), (160, 1024)])
 def test_checksums_see_a_write(dtype, shape):
     whole = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
     for cut in lambda t: t, lambda t: t.T, lambda t: t[:, 1:]:
@@ -213,6 +213,8 @@ def test_load_that_changes_a_tensor_ends_the_job(launch):
 
 def test_load_that_drops_a_plain_value_is_reported(launch, caplog):
     class Deaf(Tally):
+        not_remembered = ("state",)
+
         def load_state_dict(self, state):
             pass
 

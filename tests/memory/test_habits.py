@@ -20,6 +20,10 @@ CASES = {
     "swap-with-snapshot": (Loop(swaps=True, clamps=True, snapshot=True), Strike("swapped", 4)),
     "loader": (Loop(workers=1), Strike("fetched", EPOCH), Strike("fetched", 4, kill=True)),
     "shuffle": (Loop(sampler="shuffle"), Strike("fetched", 1), Strike("fetched", EPOCH, kill=True)),
+    "hidden-and-pruned": (
+        Loop(hides=True, prunes=True, loader_kind="ungiven"),
+        *(Strike("updated", 1), Strike("fetched", 5, kill=True)),
+    ),
     "seeded-shuffle": (
         Loop(sampler="seeded", workers=1, persistent=True),
         *(Strike("fetched", EPOCH), Strike("fetched", 4)),
@@ -48,6 +52,9 @@ def draw(seed):
         workers=workers,
         persistent=workers > 0 and chance.random() < 0.5,
         snapshot=chance.random() < 0.2,
+        hides=chance.random() < 0.5,
+        prunes=chance.random() < 0.4,
+        loader_kind=chance.choice(["stateful", "given", "ungiven", "skipped"]),
     )
     first, second = sorted(chance.sample(range(STEPS - 1), 2))
     kill = chance.choice([first, second, None])

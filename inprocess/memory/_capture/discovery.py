@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inprocess._torch import optimizers, positions
+from inprocess._torch import optimizers
+from inprocess.data import _stateful
+from inprocess.memory._capture.reach import attributes
 
 _DEEPEST, _WIDEST, _MOST = 4, 1024, 50_000
 _OPAQUE = (
@@ -24,8 +26,6 @@ class Discovery(NamedTuple):
 
     optimizers: dict[str, Any]
     """Of several that share one state, the innermost."""
-    holders: dict[str, Any]
-    """The optimizers, and all that lies on the way to one."""
     loaders: dict[str, Any]
 
 
@@ -39,12 +39,21 @@ def discover(given: Mapping[str, Any]) -> Discovery:
         known = by_state.get(id(optimizer.state))
         if known is None or not optimizers.is_plain(candidates[known]):
             by_state[id(optimizer.state)] = route
-    ways = {route[:length] for route in candidates for length in range(1, len(route) + 1)}
     return Discovery(
         {".".join(route): candidates[route] for route in by_state.values()},
-        {".".join(route): reached[route] for route in sorted(ways)},
-        {".".join(route): thing for route, thing in reached.items() if positions.is_loader(thing)},
+        {
+            ".".join(route): thing
+            for route, thing in reached.items()
+            if _stateful.is_torchdatas(thing)
+        },
     )
+
+
+def held_by(given: Mapping[str, Any]) -> set[int]:
+    """The `id` of each, and of what is within a few attributes or items of it."""
+    reached = _reach(given).values()
+    datasets = (value for thing in reached for value in attributes(thing).values())
+    return {*map(id, reached), *map(id, datasets)}
 
 
 def _reach(given: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
@@ -93,12 +102,3 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # One of them is not assigned yet.
             found = inspect.getclosurevars(function)
             yield from sorted({**found.globals, **found.nonlocals}.items())
-
-
-def attributes(thing: Any) -> dict[str, Any]:
-    """Those in its dictionary and its slots. No property is run."""
-    state = None
-    with contextlib.suppress(TypeError):  # It is written in C.
-        state = object.__getstate__(thing)
-    parts: Any = state if isinstance(state, tuple) else [state]
-    return {name: value for part in parts if part for name, value in part.items()}

@@ -1,6 +1,7 @@
 """Takes the state out of the user's objects, and puts it back."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inprocess._torch import modules, optimizers, tensors
-from inprocess._torch.positions import Position
+from inprocess._torch import generators, modules, optimizers, tensors
+from inprocess._torch.buckets import Buckets
+from inprocess.data._feeds import Feeds, Loop
+from inprocess.data._stateful import Supplement, Unread, is_torchdatas
 from inprocess.exception import RestartAbort
-from inprocess.memory._capture import codec, comparison, generators, inner
-from inprocess.memory._capture.discovery import discover
+from inprocess.memory._capture import codec, comparison, inner, reach
+from inprocess.memory._capture.discovery import discover, held_by
+from inprocess.memory._capture.hidden import ATTRIBUTES, HIDDEN, Hidden
+from inprocess.memory._capture.layers import LAYERS, Layers
 from inprocess.memory._capture.leaves import Leaves, flatten, nest
 from inprocess.memory._capture.records import (
     LocalState,
@@ -20,9 +25,12 @@ from inprocess.memory._capture.records import (
     Path,
     dotted,
 )
-from inprocess.memory._capture.structure import Structure
+from inprocess.memory._capture.structure import Structure, device_of
 
 GLOBAL_GENERATORS, VALUES = "(random)", "(values)"
+_FEEDS, _BUCKETS = "(loaders)", "(buckets)"
+_OPTIONAL = {ATTRIBUTES, HIDDEN, LAYERS, _FEEDS, _BUCKETS}
+"""The names that a state has only once there is something to keep under them."""
 
 _log = logging.getLogger("inprocess")
 
@@ -34,12 +42,14 @@ class Objects:
     and what the objects' own `state_dict` lacks.
     """
 
-    def __init__(self, given: Mapping[str, Any], rank: int) -> None:
+    def __init__(self, given: Mapping[str, Any], rank: int, ping: Callable[[], None]) -> None:
         self.given, self._rank = given, rank
         self.values: dict[Any, Any] = {}
-        self._all = {name: _stateful(name, thing) for name, thing in given.items()}
+        adapted = {name: _stateful(name, thing) for name, thing in given.items()}
+        self._all = {name: thing for name, thing in adapted.items() if thing is not None}
         self.modules: dict[Any, torch.nn.Module] = self._of_type(torch.nn.Module)
         self._layers = {name: list(module.modules()) for name, module in self.modules.items()}
+        self._wiring, self._buckets = Layers(self.modules), Buckets(self.modules)
         self._flat = {name for name, m in self.modules.items() if modules.has_flat_shards(m)}
         self.generators = {*self._of_type(generators.Generator), GLOBAL_GENERATORS}
         self.optimizers: dict[Any, Any] = {}
@@ -48,21 +58,60 @@ class Objects:
         for name, optimizer in found.optimizers.items():
             direct = name in given and optimizers.is_plain(optimizer)
             self.optimizers[name if direct else f"(in {name})"] = optimizer
-        self.dispensable = {*self.modules, *self.generators, inner.ATTRIBUTES}
+        self.dispensable = {*self.modules, *self.generators, *_OPTIONAL}
         """The names whose local state a rank may take from a replica, if its own is lost."""
         self._inner = self.optimizers.keys() - given.keys()
-        self._wrappers = given.keys() - {*self.modules, *self.generators, *self.optimizers}
+        self._wrappers = self._all.keys() - {*self.modules, *self.generators, *self.optimizers}
         self.steady = {*self.optimizers, *self._of_type(torch.optim.Optimizer)}
         """The names whose weights only an optimizer's `step` writes."""
-        self.positions = {n: Position(n, x, generators.undrawn) for n, x in found.loaders.items()}
+        self.positions = {n: Supplement(n, x) for n, x in found.loaders.items()}
         self._all |= {name: optimizers.DirectState(o) for name, o in self.optimizers.items()}
         self._all |= {f"(in {name})": position for name, position in self.positions.items()}
         self._structure = Structure(self.modules, self.optimizers)
-        self._attributes = inner.Attributes(found.holders)
+        self.loop = self._describe_loop(ping)
+        self.feeds = Feeds(self.loop)
+        self._hidden: Hidden | None = None
+        self._weights: dict[Path, Tensor] = {}
+        self._loaded_hidden: LocalState = {}
         self._sources: dict[Path, Path] = {}
         """For each weight of a wrapper's that is being restored, its path in the optimizer."""
         self._parameters: dict[Any, list[Tensor]] = {}
         self.shardings = tensors.Shardings()
+
+    def _describe_loop(self, ping: Callable[[], None]) -> Loop:
+        plain = {n: x for n, x in self.given.items() if n not in self._all and _is_plain_loader(x)}
+        owners = {name: self.given[name] for name in self._wrappers}
+        return Loop(
+            given=plain,
+            owned=functools.partial(held_by, owners),
+            values=self.values,
+            ping=ping,
+        )
+
+    def start(self) -> None:
+        """Follows the loop's plain loaders from here on, unless an adapter does."""
+        if not any(getattr(type(x), "keeps_position", False) for x in self.given.values()):
+            self.feeds.start()
+
+    def updating(self) -> None:
+        self.feeds.updating()
+        for loader in self._of_type(Unread).values():
+            loader.is_live = True
+
+    def committed(self) -> None:
+        self.feeds.committed()
+        self._wiring.committed()
+
+    def as_built(self) -> LocalState:
+        """For a rank with no past: the state of the loaders that are otherwise left unread."""
+        found = Leaves({}, {})
+        for name in self._of_type(Unread):
+            fields = getattr(self.given[name], "__dict__", {})
+            before = dict(fields)
+            flatten((name,), generators.undrawn(self.given[name].state_dict), (), found)
+            fields.clear()
+            fields.update(before)
+        return encode(found.others)
 
     @property
     def has_one_update(self) -> bool:
@@ -75,11 +124,18 @@ class Objects:
 
     def leaves(self) -> Leaves:
         """The state as it is now."""
+        if self._wiring.look():
+            self._layers = {name: list(module.modules()) for name, module in self.modules.items()}
+            self._structure.list_layers()
         found = self._walk(())
         if self._inner:
             inner.merge_aliases(found, self._inner, self._wrappers)
         self._structure.add_to(found, inner.name_parameters(found, self.optimizers))
-        self._attributes.add_to(found)
+        self._wiring.add_to(found)
+        if self._buckets:
+            flatten((_BUCKETS,), self._buckets.state_dict(), (), found)
+        self._hidden, self._weights = self._hidden or Hidden(self.given, found), found.weights
+        self._hidden.add_to(found, found.weights)
         return found
 
     def own_values(self, last: Metadata) -> dict[Path, Any]:
@@ -89,8 +145,12 @@ class Objects:
         """
         stateful = {path[0] for path in last.local_state or {}}
         bare = {n for n, layers in self._layers.items() if not modules.has_buffers(layers)}
-        others = self._walk(self.steady | (bare - stateful)).others
-        return {path: value for path, value in others.items() if path not in (last.entries or {})}
+        found = self._walk(self.steady | (bare - stateful))
+        if self._hidden:
+            self._hidden.add_to(found, self._weights)
+        return {
+            path: value for path, value in found.others.items() if path not in (last.entries or {})
+        }
 
     def unrestorable(self, found: Leaves, added: Collection[Path]) -> list[Path]:
         """Those of `added` that a restore cannot give to objects that were built without them."""
@@ -98,6 +158,8 @@ class Objects:
 
         def can_add(path: Path) -> bool:
             distributed = tensors.is_distributed(found.weights.get(path))
+            if self._wiring.can_make(found.weights.get(path, found.others.get(path))):
+                return True
             if path[0] in self.modules:
                 return not distributed and self._structure.can_add(path)
             follows_parameter = path[0] in self.steady or path in aliased
@@ -120,6 +182,13 @@ class Objects:
         First it adds to them, and to `fresh`, what the run had added, such as a parameter group.
         """
         entries, local_state = metadata.entries or {}, metadata.local_state or {}
+        device = next((device_of(m, None) for m in self.modules.values()), torch.device("cpu"))
+        if self._wiring.redo(metadata, device):
+            self._layers = {name: list(module.modules()) for name, module in self.modules.items()}
+            self._structure.list_layers()
+            for old, new in zip(fresh, self.leaves(), strict=True):
+                old.clear()
+                old.update(new)
         self._structure.redo(metadata, fresh)
         if packed := local_state.get((inner.ALIASES,)):
             self._sources = {v: k for k, v in inner.aliases(codec.decode(packed)).items()}
@@ -146,12 +215,24 @@ class Objects:
         states = nest(values | {path: values[outer] for path, outer in aliases.items()})
         copied = {name for name, layers in self._layers.items() if modules.is_plain(layers)}
         copied |= self._flat
+        self._buckets.load_state_dict(states.get(_BUCKETS, {}))
         load = functools.partial(self._load_all, states, copied)
         self._unnoticed(load, loading=True) if self._inner <= states.keys() else load()
+        self.feeds.load_state_dict(states.get(_FEEDS, {}))
+        self._loaded_hidden = {p: d for p, d in local_state.items() if p[0] in (HIDDEN, ATTRIBUTES)}
+        self.load_hidden()
         self.values.clear()
         self.values.update(states.get(VALUES, {}))
         generators.GLOBAL.load_state_dict(states[GLOBAL_GENERATORS])
         self._verify(weights, local_state, self._wrappers | (self.modules.keys() - copied))
+
+    def load_hidden(self) -> None:
+        """Gives back the hidden state that was last loaded."""
+        if self._hidden and self._loaded_hidden:
+            states = nest({path: codec.decode(data) for path, data in self._loaded_hidden.items()})
+            found = self.leaves()
+            self._hidden.load_attributes(states.get(ATTRIBUTES, {}), found)
+            self._hidden.load(states.get(HIDDEN, {}), found)
 
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {name: thing for name, thing in self._all.items() if isinstance(thing, kind)}
@@ -159,6 +240,8 @@ class Objects:
     def _walk(self, skip: Collection[object]) -> Leaves:
         found = Leaves({}, {})
         self._unnoticed(functools.partial(self._read, skip, found))
+        if feeds := self.feeds.state_dict():
+            flatten((_FEEDS,), feeds, (), found)
         flatten((VALUES,), self.values, (), found)
         flatten((GLOBAL_GENERATORS,), generators.GLOBAL.state_dict(), (), found)
         return found
@@ -187,7 +270,7 @@ class Objects:
         try:
             try:
                 undo.extend(map(optimizers.suspend, self.optimizers.values()))
-                undo.extend(() if loading else map(Position.hold, self.positions.values()))
+                undo.extend(() if loading else map(Supplement.hold, self.positions.values()))
                 return generators.undrawn(function)
             finally:
                 _call_all(undo)
@@ -200,7 +283,7 @@ class Objects:
             for paths in (remembered, fresh)
         )
         loose = {path for path in remembered if path[0] == inner.PARAMETERS}.difference(fresh)
-        if gone := (old - new - {(inner.ATTRIBUTES,)}) | loose:
+        if gone := (old - new - {(name,) for name in _OPTIONAL}) | loose:
             name = min(map(dotted, gone), key=_given_first)
             raise mismatch(f"{name} is remembered, but was not given")
         if added := {path for path in new - old if path[0] in self.given}:
@@ -220,7 +303,6 @@ class Objects:
         for name, blocks in states.get(inner.PARAMETERS, {}).items():
             for number, block in blocks.items():
                 tensors.local(self._parameters[name][number]).copy_(tensors.local(block))
-        self._attributes.load(states.get(inner.ATTRIBUTES, {}))
 
     def _verify(
         self, weights: dict[Path, Tensor], local_state: LocalState, names: set[str]
@@ -263,14 +345,22 @@ def refusal(path: Path, error: TypeError) -> RestartAbort:
 
 
 def _stateful(name: str, thing: Any) -> Any:
+    """What reads and loads its state, or `None` if all of that is hidden."""
     if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-        return thing
+        is_known = is_torchdatas(thing) or type(thing).__module__.startswith("inprocess.")
+        return Unread(thing) if reach.is_loader(thing) and not is_known else thing
     if generator := generators.adapt(thing):
         return generator
+    if isinstance(thing, dict | list) or (reach.attributes(thing) and not inspect.isroutine(thing)):
+        return None
     raise TypeError(
-        f"remember({name}=...) got a {type(thing).__name__}, which is no random generator and "
-        "lacks state_dict() or load_state_dict()."
+        f"remember({name}=...) got a {type(thing).__name__}, which has no state_dict() and no "
+        "attributes, and is no random generator."
     )
+
+
+def _is_plain_loader(thing: Any) -> bool:
+    return isinstance(thing, torch.utils.data.DataLoader)
 
 
 def _load_module(

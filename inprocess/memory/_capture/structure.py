@@ -40,17 +40,21 @@ class Structure:
 
     def __init__(self, modules: Mapping[str, nn.Module], optimizers: Mapping[str, Any]) -> None:
         self._modules, self._optimizers = modules, optimizers
-        self._layers = {
-            (name, prefix): layer
-            for name, module in modules.items()
-            for prefix, layer in module.named_modules(remove_duplicate=False)
-        }
+        self.list_layers()
+        self._as_built = set(self._layers)
         every = {**modules, **optimizers}
         self._outlived = {name for name, thing in every.items() if thing in _seen}
         _seen.update(every.values())
         self._fresh: dict[str, int] = {}
         self._built: dict[str, int] = {}
         self._described, self._packed = _Description({}, {}, [], []), b""
+
+    def list_layers(self) -> None:
+        self._layers = {
+            (name, prefix): layer
+            for name, module in self._modules.items()
+            for prefix, layer in module.named_modules(remove_duplicate=False)
+        }
 
     def add_to(self, found: Leaves, paths: Mapping[int, Path]) -> None:
         """`paths` names each parameter, by its `id`."""
@@ -70,7 +74,8 @@ class Structure:
 
     def can_add(self, path: Path) -> bool:
         """Whether a restore could add a plain tensor at `path` to a module as it was built."""
-        return self._place(path) is not None
+        layer = str(path[0]), str(path[-1]).rpartition(".")[0]
+        return layer in self._as_built and self._place(path) is not None
 
     def redo(self, metadata: Metadata, fresh: Leaves) -> None:
         """Gives the objects, and `fresh`, the structure that they had in `metadata`."""
@@ -114,7 +119,7 @@ class Structure:
             if path[0] in names and entry.dims is None and (place := self._place(path)):
                 form = entry.shape, codec.dtype_named(entry.dtype)
                 if not _has_form(now := fresh.weights.get(path), *form):
-                    device = _device(self._modules[str(path[0])], now)
+                    device = device_of(self._modules[str(path[0])], now)
                     data = torch.empty(form[0], dtype=form[1], device=device)
                     fresh.weights[path] = _set_parameter(*place, now, data)
         for path, packed in (metadata.local_state or {}).items():
@@ -129,7 +134,7 @@ def _has_form(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     return isinstance(tensor, torch.Tensor) and (tensor.shape, tensor.dtype) == (shape, dtype)
 
 
-def _device(module: nn.Module, like: torch.Tensor | None) -> torch.device:
+def device_of(module: nn.Module, like: torch.Tensor | None) -> torch.device:
     like = next(module.parameters(), None) if like is None else like
     return torch.device("cpu") if like is None else tensors.local(like).device
 

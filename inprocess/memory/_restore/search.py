@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.hidden import HIDDEN
 from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.records import LocalState, Metadata, Path, dotted
 from inprocess.memory._capture.snapshot import Snapshot
@@ -77,10 +78,18 @@ class Search:
             local_state, doubtful = inference.complete(own.pre_update, donors)
             why = f"rank {rank} failed between optimizer.step() and commit()"
         else:
+            built = objects.as_built()
+            unread = {path[:1] for path in built}
             first = self.inventories[rank % parts].fresh or {}
             local_state, doubtful = inference.borrow(
-                donors, fresh, first, lambda p: p[0] in objects.modules
+                donors,
+                {p: d for p, d in fresh.items() if p[:1] not in unread} | built,
+                first,
+                lambda p: p[0] in objects.modules,
             )
+            if new:  # What it has not changed yet, it keeps as it has built it.
+                unchanged = {path for path in doubtful - fresh.keys() if path[0] == HIDDEN}
+                local_state = {p: data for p, data in local_state.items() if p not in unchanged}
             why = f"rank {rank}'s own state was lost with its copy"
         if new or (own and not doubtful):
             return local_state, Verdict()

@@ -1,11 +1,15 @@
-"""Makes the position of torchdata's `StatefulDataLoader` exact.
+"""Loaders that keep their own position, in a `state_dict`.
 
-Its own state leaves out the sampler's epoch and generators. To save it, it starts an iterator if it
-has none, and to resume it starts another: each draws seeds that a run without them would not draw.
+That of torchdata's `StatefulDataLoader` leaves out the sampler's epoch and generators. To save it,
+it starts an iterator if it has none, and to resume it starts another: each draws seeds that a run
+without them would not draw.
 """
 
+import contextlib
+import copy
 import logging
 import sys
+import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from inprocess._torch.generators import undrawn
 from inprocess.exception import RestartAbort
 
 _MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
@@ -21,19 +26,43 @@ _FORGETFUL = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSa
 _log = logging.getLogger("inprocess")
 
 
-def is_loader(thing: object) -> bool:
+def is_torchdatas(thing: object) -> bool:
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(thing, module.StatefulDataLoader)
 
 
-class Position:
-    """What a loader's own state lacks. It is loaded after that state.
+class Unread:
+    """Any other loader, which is not asked for its state until the loop has had a turn.
 
-    `undrawn` calls a function, and then puts the global generators back as they were.
+    Asked earlier, many start an iterator, and then ignore what is loaded or set.
     """
 
-    def __init__(self, name: str, loader: Any, undrawn: Callable[[Callable[[], Any]], Any]) -> None:
-        self._name, self._loader, self._undrawn = name, loader, undrawn
+    _built: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+    """The numbers that a loader was built with, in case it outlives an attempt with no commit."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._loaded, self.is_live = loader, None, False
+        fields = getattr(loader, "__dict__", {})
+        with contextlib.suppress(TypeError):
+            self._built.setdefault(loader, {k: v for k, v in fields.items() if type(v) is int})
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict() if self.is_live else self._loaded
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loaded = copy.deepcopy(state)
+        if state is not None:
+            self._loader.load_state_dict(state)
+            return
+        with contextlib.suppress(TypeError):
+            vars(self._loader).update(self._built.get(self._loader, {}))
+
+
+class Supplement:
+    """What a `StatefulDataLoader`'s own state lacks. It is loaded after that state."""
+
+    def __init__(self, name: str, loader: Any) -> None:
+        self._name, self._loader = name, loader
         self._sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
         self._sampler = loader.sampler if self._sampler is None else self._sampler
         self._forgets = isinstance(self._sampler, _FORGETFUL) and not hasattr(
@@ -82,7 +111,7 @@ class Position:
         """Makes the first iterator after a restore, which stands for one that existed already."""
         del self._loader._get_iterator
         before = self.state_dict()
-        iterator = self._undrawn(self._loader._get_iterator)
+        iterator = undrawn(self._loader._get_iterator)
         iterator._finished = iterator._finished or self._has_moved_on(iterator)
         if iterator._finished and hasattr(self._sampler, "next_yielded"):
             self._sampler.next_yielded = None  # Or the next epoch would begin at this position.

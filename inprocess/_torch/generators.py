@@ -1,6 +1,9 @@
 """Gives random generators a `state_dict` and a `load_state_dict`."""
 
 import array
+import ctypes
+import functools
+import pickle
 import random
 import sys
 from collections.abc import Callable
@@ -9,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from inprocess._torch import cuda, streams
-from inprocess.memory._capture import codec
 
 T = TypeVar("T")
 _TRACKERS = {
@@ -43,17 +45,51 @@ def undrawn(function: Callable[[], T]) -> T:
     """Calls `function`, and undoes what it drew from the global generators."""
     before = _global_state()
     result = function()
-    if codec.encode(_global_state()) != codec.encode(before):
+    if _flat(_global_state()) != _flat(before):
         _load_global_state(before)
     return result
 
 
-def _global_state() -> dict[str, Any]:
+def rewinder() -> Callable[[], None]:
+    """Returns what puts the global generators back as they are now."""
+    return functools.partial(_load_global_state, _global_state())
+
+
+def host_state() -> dict[str, Any]:
+    """That of the global generators of torch's CPU, of Python and of NumPy."""
     state = {"torch": torch.get_rng_state(), "python": _pack(random.getstate())}
-    if (device := cuda.own_device()) is not None:
-        state["cuda"] = torch.cuda.get_rng_state(device)
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state()
+    return state
+
+
+def load_host_state(state: dict[str, Any]) -> None:
+    """Takes any part of a `host_state`, with torch's as a tensor or as bytes."""
+    if (own := state.get("torch")) is not None:
+        is_bytes = isinstance(own, bytes)
+        torch.set_rng_state(
+            torch.frombuffer(bytearray(own), dtype=torch.uint8) if is_bytes else own
+        )
+    if "python" in state:
+        random.setstate(_unpack(state["python"]))
+    if "numpy" in state:
+        __import__("numpy.random").random.set_state(state["numpy"])
+
+
+def as_bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def _flat(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _flat(value) for key, value in state.items()}
+    return as_bytes(state) if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def _global_state() -> dict[str, Any]:
+    state = host_state()
+    if (device := cuda.own_device()) is not None:
+        state["cuda"] = torch.cuda.get_rng_state(device)
     for name, tracker in _trackers().items():
         named = tracker.get_states().items()
         state[name] = {k: v.get_state() if isinstance(v, torch.Generator) else v for k, v in named}
@@ -61,12 +97,9 @@ def _global_state() -> dict[str, Any]:
 
 
 def _load_global_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    random.setstate(_unpack(state["python"]))
+    load_host_state(state)
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"], streams.own())
-    if "numpy" in state:
-        __import__("numpy.random").random.set_state(state["numpy"])
     for name, tracker in _trackers().items():
         named = tracker.get_states()
         for key, value in state.get(name, {}).items():

@@ -1,0 +1,172 @@
+"""Follows what a plain `DataLoader` draws: its sampler's indices, and its workers' random numbers.
+
+So a pass can be repeated up to some batch without loading those before it.
+"""
+
+import array
+import collections
+import contextlib
+import functools
+import pickle
+import random
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from inprocess._torch import generators
+
+Seeds = dict[int, dict[str, Any]]
+"""For each worker, the states of those of its global generators that it has drawn from."""
+
+
+class Indices:
+    """Stands between a loader's iterators and its sampler. The loader's attributes stay its own."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, self._sampler = weakref.ref(loader), loader._index_sampler
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.workers = loader.num_workers
+        self.skip = self.drawn = self.checksum = 0
+        """How many batches the next pass leaves out, and what the current one has drawn."""
+        self.first: int | None = None
+        """The checksum of the first batch. Set beforehand, another one makes the pass skip none."""
+        self.rewind: Callable[[], Callable[[], None]] | None = None
+        """Set if the next iterator stands for workers that were running, and so drew no seed."""
+        self._rewinds: list[Callable[[], None]] = []
+        self.seeds: Seeds = {}
+        self._began: Seeds = {}
+        self._recent: collections.deque[tuple[int, Seeds]]
+        self._recent = collections.deque(maxlen=self.workers + 8)
+        self._received = 0
+
+    @classmethod
+    def of(cls, loader: Any) -> "Indices":
+        found = getattr(loader._iterator, "_index_sampler", None)
+        indices = found if isinstance(found, cls) else cls(loader)
+        if loader._iterator is not None:
+            loader._iterator._index_sampler = indices
+        return indices
+
+    def attach(self) -> None:
+        """Takes over the loader's next iterators."""
+        vars(self._loader())["_get_iterator"] = self._make_iterator
+
+    def detach(self) -> None:
+        vars(self._loader()).pop("_get_iterator", None)
+
+    @staticmethod
+    def fits(loader: Any) -> bool:
+        return getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
+
+    def seeds_before(self, batch: int) -> Seeds:
+        """`batch` is the first of the pass, or among the last few."""
+        return dict(self._recent).get(batch, self.seeds) if batch else self._began
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._rewinds:
+            self._rewinds.pop()()
+        self.drawn = self.checksum = 0
+        self._received, self._began = self.skip, self.seeds
+        self._recent.clear()
+        return self._draw(iter(self._sampler))
+
+    def _draw(self, batches: Iterable[Any]) -> Iterator[Any]:
+        skip, self.skip = self.skip, 0
+        for batch in batches:
+            self.drawn += 1
+            with contextlib.suppress(TypeError, OverflowError):  # Keys need not be numbers.
+                numbers = array.array("q", batch if isinstance(batch, list) else [batch])
+                self.checksum = zlib.crc32(numbers, self.checksum)
+            if self.drawn == 1:
+                if self.first not in (None, self.checksum):
+                    skip = self._received = 0
+                self.first = self.checksum
+            if self.drawn > skip:
+                yield batch
+
+    def _make_iterator(self) -> Any:
+        loader: Any = self._loader()
+        changes: dict[str, Any] = {"batch_sampler" if loader._auto_collation else "sampler": self}
+        if self.workers:
+            carrier = _Carrier(loader, self.seeds)
+            changes |= {"collate_fn": carrier.collate, "worker_init_fn": carrier.begin}
+        rewind, self.rewind = self.rewind, None
+        self._rewinds = [rewind(), lambda: None] if rewind else []  # Torch begins twice.
+        fields = vars(loader)
+        own = {name: fields[name] for name in changes}
+        try:
+            fields.update(changes)
+            iterator = DataLoader._get_iterator(loader)
+        finally:
+            fields.update(own)
+        if self.workers:  # Weakly, since the workers end when the iterator is dropped.
+            vars(iterator)["_next_data"] = functools.partial(self._receive, weakref.ref(iterator))
+        return iterator
+
+    def _receive(self, reference: Callable[[], Any]) -> Any:
+        iterator = reference()
+        batch, worker, drawn = type(iterator)._next_data(iterator)
+        self._recent.append((self._received, self.seeds))
+        self._received += 1
+        if drawn:
+            states = self.seeds.get(worker, {}) | {k: pickle.loads(v) for k, v in drawn.items()}
+            self.seeds = self.seeds | {worker: states}
+        return batch
+
+
+class _Carrier:
+    """In a worker: starts its generators from `seeds`, and sends their changes with each batch."""
+
+    def __init__(self, loader: Any, seeds: Seeds) -> None:
+        self._collate, self._begin, self._seeds = loader.collate_fn, loader.worker_init_fn, seeds
+        self._persists = loader.persistent_workers
+        self._sent: dict[str, bytes] = {}
+
+    def begin(self, worker: int) -> None:
+        if self._begin:
+            self._begin(worker)
+        generators.load_host_state(self._seeds.get(worker, {}))
+        self._changes()
+
+    def collate(self, samples: Any) -> Any:
+        worker: Any = get_worker_info()
+        return self._collate(samples), worker.id, self._changes()
+
+    def _changes(self) -> dict[str, bytes]:
+        """One that persists sends all, since no later pass repeats its seed."""
+        states = generators.host_state()
+        states["torch"] = generators.as_bytes(states["torch"])
+        now = {name: pickle.dumps(state) for name, state in states.items()}
+        sent, self._sent = {} if self._persists else self._sent, now
+        return {name: state for name, state in now.items() if sent.get(name) != state}
+
+
+class Seeded(list[int]):
+    """A batch's indices, which seed the global generators of the worker that receives them."""
+
+    seed = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (self.seed, list(self))
+
+
+def _seed_worker(seed: int, indices: list[int]) -> list[int]:
+    if get_worker_info():
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if numpy := sys.modules.get("numpy.random"):
+            numpy.seed(divmod(seed, 1 << 32))
+    return indices
+
+
+def has_workers(loader: Any) -> bool:
+    """Whether persistent workers are running. A pass that starts them draws one more seed."""
+    return bool(getattr(loader, "persistent_workers", False)) and loader._iterator is not None
