@@ -154,6 +154,8 @@ class CallWrapper:
         time. A checkpoint goes to `checkpoint_dir` every `checkpoint_every` steps.
         """
         services = self._services
+        if checkpoint_dir is None:
+            checkpoint_dir = services.config.checkpoint_dir
         options = Options(
             layout=layout or self._layout or services.layout or Layout(),
             snapshot=snapshot,

@@ -188,6 +188,12 @@ class FaultToleranceConfig:
     preemption_signal: signal.Signals | None = _maybe(
         values.catchable_signal, "On any rank, makes `call.should_stop` true on all."
     )
+    auto_remember: bool = _option(
+        True, values.flag, "Under `--wrap`, attaches `remember` to the script's trainer."
+    )
+    checkpoint_dir: str | None = _maybe(
+        values.path, "The `checkpoint_dir` of a `remember` that names none."
+    )
     checkpoints_kept: int | None = _option(
         2,
         values.optional(values.count),

@@ -42,6 +42,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     preemption: int = 0
     terminated: bool = False
     """It handled a SIGTERM in the last call, so a function that returned may not be done."""
+    last_words: str = ""
+    """What the launcher is to say once the job has ended."""
     seen: tuple[str, ...] = ()
     """The devices and links that were once up."""
     respawn: bool = False

@@ -1,5 +1,6 @@
 """The restart loop. `resources.py` lists the participants, in the order of each phase."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import attrs
 
 from inprocess._membership.protocol import messages as m
 from inprocess._restart.attempt import Attempt
+from inprocess._restart.ending import Ending
 from inprocess._restart.health import Health
 from inprocess._restart.hooks import Hooks
 from inprocess._restart.membership import Agreed, Membership
@@ -28,6 +30,7 @@ class RestartLoop:
     _hooks: Hooks
     _health: Health
     _termination: Termination
+    _ending: Ending
     _recycling: Recycling
     _new_attempt: Callable[[State, m.Plan, m.Start, float], Attempt]
     _warm_up: WarmUp | None
@@ -119,6 +122,10 @@ class RestartLoop:
         with self._hooks.logging_errors("the clean-up"):
             self._release(aborted=True)
         speaks = self._membership.leave(self._state)
+        verdict = self._membership.verdict
+        if not isinstance(verdict, m.Out):  # The job has gone on without this process's state.
+            close = functools.partial(self._membership.close, self._state)
+            self._ending.save(verdict is not None, speaks, (lambda: None) if verdict else close)
         state = attrs.evolve(self._state, mode=Mode.TERMINATED, speaks=speaks)
         with self._hooks.logging_errors("a terminate hook"):
             self._hooks.run("terminate", state)

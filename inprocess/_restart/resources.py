@@ -24,6 +24,7 @@ from inprocess._process.orphans import Orphans
 from inprocess._process.settings import Settings
 from inprocess._reporting.status import StatusFile
 from inprocess._restart.compilation import CompilationWatch
+from inprocess._restart.ending import Ending
 from inprocess._restart.outage import OutageClock
 from inprocess._restart.participants import Participants
 from inprocess._restart.polling import PollingWatch
@@ -133,6 +134,8 @@ class Resources:
         cache = stack.enter_context(contextlib.closing(SnapshotCache()))
         adopt, replaces = self.groups.make_stateless, me.rank >= MOST_RANKS
         self.memory = MemoryKeeper(config, cache, owner, adopt, break_waits, me.host, replaces)
+        self.ending = Ending(self.memory, status_file, self._saved_steps)
+        stack.callback(self.ending.close)
         self.recycling = Recycling(me, setup.launch, status_file, cache)
         self.leftovers = Leftovers(config, cache.kept_bytes)
         stack.enter_context(abort.serving(abort.Running(participants.settle, saves.kill_writers)))
@@ -153,8 +156,9 @@ class Resources:
             self.writes,  # After the memory, since a save may follow the update that it awaits.
             self.polling,
             UnwaitedCollectives(break_waits),
-            Loaders(patches, lambda: interrupter.inside),
+            Loaders(patches, lambda: interrupter.inside and not self._must_not_raise()),
             settings,
+            self.ending,
             self.termination,
             Meshes(patches),
             resets,  # Torch's caches, and the frameworks'.
@@ -184,6 +188,13 @@ class Resources:
         self.polling.follow(scope.progress, after_fault)
         if self.variables.stands_in_for_zero and checkpoints.exist:
             self.steps.listeners.append(checkpoints.check_saves_go_on)
+
+    def _must_not_raise(self) -> bool:
+        """A loader's dead worker can be reported at the next batch instead."""
+        return self.memory.is_updating or self.ending.was_signalled
+
+    def _saved_steps(self) -> int:
+        return max((file.steps for file in self.writes.checkpoints.shared), default=0)
 
     def newest_checkpoint(self, store: JobStore) -> str | None:
         """As rank 0 finds it, so that it is the same on all ranks."""

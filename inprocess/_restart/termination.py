@@ -8,6 +8,7 @@ import attrs
 
 from inprocess._interfaces.participant import Participant
 from inprocess._reporting.status import StatusFile
+from inprocess._watchdog.watchdog import EndsProcess
 
 _ENDING = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 _log = logging.getLogger("inprocess")
@@ -45,7 +46,9 @@ class Termination(Participant):
         """
         if exited and (signum := self._first_of(*_ENDING)):
             raise SystemExit(128 + signum)
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and self._first_of(signal.SIGTERM):
+        handler = signal.getsignal(signal.SIGTERM)
+        is_fatal = handler is signal.SIG_DFL or isinstance(handler, EndsProcess)
+        if is_fatal and self._first_of(signal.SIGTERM):
             raise SystemExit(128 + signal.SIGTERM)
 
     def release(self, aborted: bool) -> None:

@@ -223,6 +223,7 @@ class _Worker:
             self._hooks,
             health,
             self._resources.termination,
+            self._resources.ending,
             self._resources.recycling,
             self._new_attempt,
             warm_up,
@@ -317,6 +318,7 @@ class _Worker:
 
         def restored() -> None:
             clock.built()
+            self._resources.ending.arm()
             self._resources.writes.checkpoints.resume(self._resources.memory.step or 0)
 
         safe_points = SafePoints(self._session, scope, self._resources.memory.flush)

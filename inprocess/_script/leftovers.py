@@ -15,6 +15,7 @@ from inprocess._script.own_modules import OwnModules, drop_values
 from inprocess._script.script import Script
 from inprocess._torch.patches import Patches
 from inprocess.call import CallWrapper
+from inprocess.integrations._attaching import Attaching
 
 
 class Runs:
@@ -27,7 +28,7 @@ class Runs:
 
     def run(self, call: CallWrapper) -> None:
         try:
-            self._run_once(self._resume_arguments(call))
+            self._run_once(call, self._resume_arguments(call))
         finally:
             if call.warming_up:  # Its finalizers must run while files are still read-only.
                 self.forget()
@@ -42,7 +43,7 @@ class Runs:
             return []
         return [word.replace("{checkpoint}", path) for word in words]
 
-    def _run_once(self, arguments: list[str]) -> None:
+    def _run_once(self, call: CallWrapper, arguments: list[str]) -> None:
         main, undo = self._script.new_module(), self._undo
         self._globals, patches = vars(main), Patches(lambda module, error: None)
         changes = ProcessChanges(patches, self._runs_again)
@@ -53,6 +54,8 @@ class Runs:
         undo.callback(multiprocessing.set_start_method, method, force=True)
         self._modules.watch(patches)
         patches.add(torch, "set_num_interop_threads", _set_threads_once)
+        if call._services.config.auto_remember and _may_attach(call, self._script):
+            Attaching(call, patches)
         try:
             self._script.run(main, arguments)
         except BaseException as error:
@@ -65,6 +68,10 @@ class Runs:
     def _runs_again(self, frames: list[types.FrameType]) -> bool:
         names = frames[0].f_globals
         return names is self._globals or self._modules.is_imported_anew(str(names.get("__name__")))
+
+
+def _may_attach(call: CallWrapper, script: Script) -> bool:
+    return call._services.config.enabled and not call.warming_up and not script.calls_remember()
 
 
 def _set_threads_once(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:

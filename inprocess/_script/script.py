@@ -6,6 +6,7 @@ import contextlib
 import importlib.machinery
 import os
 import pkgutil
+import re
 import runpy
 import sys
 import types
@@ -45,6 +46,11 @@ class Script:
         }
         paths = (ast.unparse(n).split(".") for n in nodes if getattr(n, "attr", "") == "Wrapper")
         return "Wrapper" in ours.values() or any(path[0] in ours for path in paths)
+
+    def calls_remember(self) -> bool:
+        """Whether its own text imports this package, and calls something of that name."""
+        source = self._source or self._module_source()
+        return b"inprocess" in source and bool(re.search(rb"^[^#\n]*\bremember\(", source, re.M))
 
     def new_module(self) -> types.ModuleType:
         main = types.ModuleType("__main__")

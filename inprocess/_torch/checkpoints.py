@@ -50,11 +50,11 @@ def write(folder: Path, rank: int, blocks: list[Block]) -> None:
     writer = _Writer(folder, per_thread_copy_ahead=0)  # Or it would touch a GPU.
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     results = writer.write_data(writer.prepare_local_plan(SavePlan(items)), planner).wait()
-    tensors: dict[str, Any] = {
-        item.index.fqn: md.TensorStorageMetadata(data.properties, data.size, [data.chunk])
-        for item in items
-        if (data := item.tensor_data)
-    }
+    tensors: dict[str, Any] = {}
+    for item in items:
+        if data := item.tensor_data:
+            whole = md.TensorStorageMetadata(data.properties, data.size, [])
+            tensors.setdefault(item.index.fqn, whole).chunks.append(data.chunk)
     writer.finish(md.Metadata(tensors), [results])
 
 

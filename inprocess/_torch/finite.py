@@ -43,6 +43,11 @@ def not_finite(named: Mapping[K, Tensor]) -> list[K]:
     return [key for key in doubtful if not _values(named[key]).isfinite().all()]
 
 
+def is_mask(tensor: Tensor) -> bool:
+    """Whether all of its values that are not finite are `-inf`."""
+    return bool((_values(tensor) < math.inf).all())
+
+
 def has_nan(tensor: Tensor) -> bool:
     return bool(_values(tensor).isnan().any())
 

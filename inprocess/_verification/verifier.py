@@ -35,7 +35,7 @@ from inprocess.state import State
 Function = Callable[[CallWrapper], Any]
 
 _REAL_JOBS = (
-    *("attribution_endpoint", "checkpoint_iteration_file", "cycle_info_dir"),
+    *("attribution_endpoint", "checkpoint_dir", "checkpoint_iteration_file", "cycle_info_dir"),
     *("inject", "rendezvous_file"),
 )
 """The options through which a run would reach the real job's files and services, or add faults."""
@@ -113,7 +113,7 @@ class _Attempt:
 
     def _commit(self, memory: Memory, commit: Callable[[], None]) -> None:
         self._strike("exception", "kill", "update")  # If no optimizer of torch's has stepped.
-        step, leaves = memory.step + 1, self._objects().leaves()
+        step, leaves = memory.step + 1, self._objects().comparable()
         differences: list[records.Difference] = []
         rounding = 0.0
         with self._call.disable_hang_protection():

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import queue
+import signal
 import threading
 from collections.abc import Callable, Iterator
 
@@ -78,6 +79,10 @@ class AbortThread:
         if self._scope:
             self._scope.ctrl_c = True
             self._scope.stop()
+
+    def terminated(self) -> None:
+        if self._scope:
+            self._scope.fail(SystemExit(128 + signal.SIGTERM))
 
     def _catch_up(self) -> None:
         """After a pause, holds user code back until this rank knows whether it is still in."""

@@ -34,11 +34,16 @@ class Alarms(Protocol):
         """The timers of `add_rescue` have gone off."""
 
     def ctrl_c(self) -> None: ...
+    def terminated(self) -> None: ...
     def blocked(self) -> None:
         """The code has been blocked or in one handler for a while, though no limit has run out."""
 
     def review_extension(self) -> None:
         """Whether this rank extends the others' timeouts, or they its, may have changed."""
+
+
+class EndsProcess:
+    """A signal handler that unwinds the process, for which the function's waits must be broken."""
 
 
 class Watchdog:
@@ -63,7 +68,7 @@ class Watchdog:
         self._asked = 0.0
         """When the probe was sent that may still await its answer."""
         self._frozen: float | None = None
-        self._ctrl_c_at = math.inf
+        self._ctrl_c_at, self._is_ctrl_c = math.inf, True
         self._handling = 0, 0.0
         """The id of the exception that the code is handling, and since when."""
         self._heard: set[int] = set()
@@ -331,7 +336,8 @@ class Watchdog:
             self._suspension.begin(halt=self._interrupter.defers_halt())
         elif signum == signal.SIGCONT:
             self._suspension.resume()
-        elif signum == signal.SIGINT and signal.getsignal(signum) is signal.default_int_handler:
+        elif signum in (signal.SIGINT, signal.SIGTERM) and _ends_process(signum):
+            self._is_ctrl_c = signum == signal.SIGINT
             self._ctrl_c_at = min(self._ctrl_c_at, time.monotonic() + _CTRL_C_PATIENCE)
             self._ask()
 
@@ -364,7 +370,7 @@ class Watchdog:
             self._ctrl_c_at = math.inf
         elif now >= self._ctrl_c_at:  # Blocked in C++, where no KeyboardInterrupt reaches it.
             self._ctrl_c_at = math.inf
-            self._alarms.ctrl_c()
+            self._alarms.ctrl_c() if self._is_ctrl_c else self._alarms.terminated()
         if now >= stall:
             self._alarms.stalled()
         elif self._is_still_handling(now) or (not ran and self.blocked() > _SHORTEST_BLOCK):
@@ -372,3 +378,8 @@ class Watchdog:
         extending, self._extending = self._extending, self.debugging or bool(self.own_limit())
         if extending or self._extending or self._offered:
             self._alarms.review_extension()
+
+
+def _ends_process(signum: int) -> bool:
+    handler = signal.getsignal(signum)
+    return handler is signal.default_int_handler or isinstance(handler, EndsProcess)

@@ -24,7 +24,6 @@ from inprocess.exception import JobStopped
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _HANDLED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCHLD}
-_GRACE = 30.0
 _LOOK_INTERVAL = 0.05
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_LIFE = 0.25, 60.0, 600.0
 _MOST_FALSE_STARTS = 3
@@ -44,10 +43,11 @@ class Supervisor:
         respawn: bool | None,
         wrap: bool,
         most_relaunches: int,
+        shutdown_timeout: float,
     ) -> None:
         self._command, self._folder, self._respawn, self._wrap = command, folder, respawn, wrap
         self._whole_job, self._most_relaunches = whole_job, most_relaunches
-        self._relaunches, self._gave_up = 0, False
+        self._relaunches, self._gave_up, self._grace = 0, False, shutdown_timeout
         self._children: list[Child] = []
         self._serials = itertools.count()
         self._job = (WholeJob if whole_job else OneRank)(self._children)
@@ -80,6 +80,8 @@ class Supervisor:
                 self._suspend()
             elif info and info.si_signo != signal.SIGCHLD:
                 self._pass_on(info.si_signo)
+        for text in {child.status.last_words for child in self._children} - {""}:
+            _say(text)
         if self._ended_by:
             return 128 + self._ended_by
         return JobStopped.code if self._gave_up else self._job.exit_code() or self._cut_short()
@@ -109,7 +111,7 @@ class Supervisor:
             self._replace(now)
         else:
             self._vacancies.clear()
-            self._kill_at = min(self._kill_at, now + _GRACE)
+            self._kill_at = min(self._kill_at, now + self._grace)
             for child in filter(_is_applying, self._running):
                 os.kill(child.process.pid, signal.SIGKILL)
         if now >= self._kill_at:

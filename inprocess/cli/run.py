@@ -1,6 +1,7 @@
 """`inprocess run`: starts ranks, and lets the rest live when one dies."""
 
 import contextlib
+import math
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ import click
 from inprocess._launch import schedulers, variables
 from inprocess._launch.variables import Launch
 from inprocess._saves import records
+from inprocess._text import values
 from inprocess.cli._child import end_descendants
 from inprocess.cli._command import command, module_option, wrap_option
 from inprocess.cli._supervisor import Supervisor
@@ -36,6 +38,12 @@ _MOST_REPLACEMENTS = FIELDS["max_replacements"].default
     help="With --wrap, added in restarts. {checkpoint} is the newest that the script has saved.",
 )
 @click.option(
+    "--shutdown-timeout",
+    metavar="DURATION",
+    default="30",
+    help="How long ranks have to save and exit once the job ends, before they are killed.",
+)
+@click.option(
     "--inject", metavar="PLAN", multiple=True, help="Faults to rehearse; may be repeated."
 )
 @wrap_option
@@ -46,6 +54,7 @@ def run(
     nproc: int | None,
     respawn: bool | None,
     resume_args: str | None,
+    shutdown_timeout: str,
     inject: tuple[str, ...],
     wrap: bool,
     module: bool,
@@ -75,7 +84,7 @@ def run(
         ours = {variables.RESPAWN: {None: "default", True: "on", False: "off"}[respawn]}
         if resume_args is not None:
             ours[variables.RESUME_ARGUMENTS] = _checked(resume_args, wrap)
-        options = from_environment(os.environ)[0]
+        options, grace = from_environment(os.environ)[0], _seconds(shutdown_timeout)
         if plan := options.get("inject"):
             from inprocess._text.fault_plan import parse
 
@@ -91,6 +100,7 @@ def run(
             respawn=respawn,
             wrap=wrap,
             most_relaunches=int(str(options.get("max_replacements", _MOST_REPLACEMENTS))),
+            shutdown_timeout=grace,
         )
         try:
             for environ in environs:
@@ -105,6 +115,13 @@ def run(
                 "Add --wrap to run an unmodified script."
             )
     sys.exit(code)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return values.duration(text) or math.inf
+    except ValueError as error:
+        raise ValueError(f"--shutdown-timeout {text!r} {error}") from None
 
 
 def _checked(resume_args: str, wrap: bool) -> str:

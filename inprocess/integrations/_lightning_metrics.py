@@ -13,16 +13,12 @@ def read(trainer: Any) -> dict[str, Any]:
     return {
         "latest": dict(trainer.callback_metrics),
         "logged": {key: _read_logged(entry) for key, entry in logged.items() if _can_sync(entry)},
-        "metrics": {
-            name: {key: getattr(metric, key) for key in (*metric._defaults, "_update_count")}
-            for name, metric in _metrics(trainer).items()
-        },
     }
 
 
 def write(trainer: Any, state: dict[str, Any]) -> None:
     metrics = _metrics(trainer)
-    for name, values in state["metrics"].items():
+    for name, values in state.get("metrics", {}).items():  # As format 2 stored them.
         vars(metrics[name]).update(values, _computed=None)
     for key, entry in state["logged"].items():
         meta = result._Metadata(**entry["meta"])
@@ -36,7 +32,6 @@ def write(trainer: Any, state: dict[str, Any]) -> None:
 
 
 def _metrics(trainer: Any) -> dict[str, Any]:
-    """Their state is not in the module's `state_dict`."""
     return {n: m for n, m in trainer.lightning_module.named_modules() if isinstance(m, Metric)}
 
 

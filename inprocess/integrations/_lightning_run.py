@@ -5,9 +5,8 @@ not, and is put off until after the commit. So a resumed run begins with that, a
 Lightning's own resumption is not used: it leaves out parts of an epoch's end.
 """
 
-import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, callbacks
 from lightning.pytorch.loops.progress import _BaseProgress
@@ -16,18 +15,23 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.integrations import _lightning_metrics as metrics
 from inprocess.integrations._lightning_data import Data
-from inprocess.integrations._state import TrainerState, hook
+from inprocess.integrations._lightning_directories import keep_directories
+from inprocess.integrations._notes import Notes
+from inprocess.integrations._state import Hooks, TrainerState
+
+if TYPE_CHECKING:
+    from inprocess.integrations._attaching import Guest
 
 _SAVE = callbacks.ModelCheckpoint.on_train_batch_end
 _HARMLESS = "lightning.pytorch.callbacks.progress.", "inprocess."
-
-_log = logging.getLogger("inprocess")
 
 
 class Run:
     """Hooks the loops of one trainer."""
 
-    def __init__(self, trainer: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, keywords: Mapping[str, Any], hooks: Hooks, guest: "Guest | None" = None
+    ) -> None:
         self._trainer, self._fit, self._epoch = (
             trainer,
             trainer.fit_loop,
@@ -35,17 +39,28 @@ class Run:
         )
         if "on_run_start" in vars(self._fit):
             raise RestartError("remember() was called twice for one Trainer.")
-        self._state = TrainerState(keywords)
-        self.call, self._data = self._state.call, Data(self._state.call.ping)
+        self._state = TrainerState(keywords, hooks, guest)
+        self.call, self._data = self._state.call, Data(self._state.ping)
         self._savers: list[Any] = []
         self._stepped: set[int] = set()
         self._loader_epoch = 0
-        hook(self._fit, "_load_combined_loader_states", self._follow_data)
-        hook(self._fit, "on_run_start", self._remember)
-        hook(self._fit, "run", self._run)
-        hook(self._epoch, "on_run_start", self._start_epoch)
-        hook(trainer._logger_connector, "on_batch_end", self._end_batch)
-        hook(trainer.strategy, "optimizer_step", self._note_update)
+        hooks.add(self._fit, "_load_combined_loader_states", self._follow_data)
+        hooks.add(self._fit, "on_run_start", self._remember)
+        hooks.add(self._fit, "run", self._run)
+        hooks.add(self._epoch, "on_run_start", self._start_epoch)
+        hooks.add(trainer._logger_connector, "on_batch_end", self._end_batch)
+        hooks.add(trainer.strategy, "optimizer_step", self._note_update)
+        hooks.add(self._fit, "on_run_end", self._end)
+        if not guest:
+            hooks.add(trainer, "_fit_impl", self._begin)
+
+    def _begin(self, fit: Any, *args: Any, **kwargs: Any) -> Any:
+        keep_directories(self._trainer, Notes(self.call, "trainer"), self.call.iteration > 0)
+        return fit(*args, **kwargs)
+
+    def _end(self, end: Any) -> None:
+        self._state.retire()
+        end()
 
     def _run(self, run: Any) -> None:
         try:
@@ -64,7 +79,7 @@ class Run:
     def _remember(self, start: Any) -> None:
         start()
         trainer, state, module = self._trainer, self._state, self._trainer.lightning_module
-        self._check_hooks()
+        self._check_callbacks()
         self._schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._optimizers = list(trainer.optimizers)
         state.add("model", module)
@@ -83,10 +98,12 @@ class Run:
         state.add_part(
             "metrics", lambda: metrics.read(trainer), lambda s: metrics.write(trainer, s)
         )
+        state.add("callbacks", [trainer.datamodule, *trainer.callbacks])
+        if not state.remember(snapshot=self._may_write_late()):
+            return
         self._savers = [c for c in trainer.callbacks if type(c).on_train_batch_end is _SAVE]
         for saver in self._savers:
             vars(saver)["on_train_batch_end"] = _nothing
-        state.remember(snapshot=self._may_write_late())
         if state.is_resuming:
             self._enter_epoch()
 
@@ -97,22 +114,16 @@ class Run:
         known = _SAVE, Callback.on_train_batch_end, LightningModule.on_train_batch_end
         foreign = any(h not in known and not h.__module__.startswith(_HARMLESS) for h in hooks)
         stepping = type(module).optimizer_step is not LightningModule.optimizer_step
-        return foreign or stepping or not module.automatic_optimization
+        pruning = any(isinstance(c, callbacks.ModelPruning) for c in self._trainer.callbacks)
+        return foreign or stepping or pruning or not module.automatic_optimization
 
-    def _check_hooks(self) -> None:
+    def _check_callbacks(self) -> None:
         trainer = self._trainer
-        for holder in [trainer.lightning_module, *trainer.callbacks]:
+        for holder in trainer.callbacks:
             if isinstance(holder, callbacks.StochasticWeightAveraging):
                 raise RestartAbort(
                     "StochasticWeightAveraging replaces the schedulers, and cannot be remembered. "
                     "Use WeightAveraging."
-                )
-            load = type(holder).on_load_checkpoint
-            if trainer.is_global_zero and not load.__module__.startswith("lightning."):
-                _log.warning(
-                    "inprocess: what %s restores is not remembered. Keep it in a state_dict, or "
-                    "pass it to remember().",
-                    load.__qualname__,
                 )
 
     def _counters(self) -> dict[str, Any]:
@@ -215,7 +226,14 @@ class Run:
 
 def _accessors(holder: Any) -> tuple[Any, Any]:
     """As in Lightning's checkpoints, an empty state is not loaded."""
-    return holder.state_dict, lambda state: state and holder.load_state_dict(state)
+
+    def load(state: Any) -> None:
+        if isinstance(holder, callbacks.ModelCheckpoint) and state.get("dirpath"):
+            holder.dirpath = state["dirpath"]  # In another directory it would forget its best.
+        if state:
+            holder.load_state_dict(state)
+
+    return holder.state_dict, load
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

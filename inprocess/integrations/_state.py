@@ -4,17 +4,22 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from inprocess._os import host_memory
 from inprocess._restart.current import current
 from inprocess._torch import optimizers, tensors
 from inprocess._torch.generators import GLOBAL
+from inprocess._torch.modules import has_flat_shards
 from inprocess.call import CallWrapper
 from inprocess.exception import RestartAbort
 from inprocess.memory import Memory
+
+if TYPE_CHECKING:
+    from inprocess.integrations._attaching import Guest
 
 _OPTIONS = {
     name
@@ -28,7 +33,11 @@ class _Part:
 
     keeps_position = True
 
-    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+    def __init__(
+        self, read: Callable[[], Any], write: Callable[[Any], object], is_log: bool
+    ) -> None:
+        """One that `is_log` may differ between two runs that train alike."""
+        self.is_log = is_log
         self._read, self._write, self._loaded, self.is_live = read, write, None, False
 
     def state_dict(self) -> Any:
@@ -51,7 +60,10 @@ class TrainerState:
 
     memory: Memory
 
-    def __init__(self, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, keywords: Mapping[str, Any], hooks: "Hooks", guest: "Guest | None" = None
+    ) -> None:
+        self._hooks, self._guest, self._has_others = hooks, guest, False
         self.call, self._keywords = current(), dict(keywords)
         self._objects: dict[str, Any] = {}
         self._undo: list[Callable[[], object]] = []
@@ -65,8 +77,14 @@ class TrainerState:
         if not any(thing is given for given in self._keywords.values()):
             self._objects[unique] = thing
 
-    def add_part(self, name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        self.add(name, _Part(read, write))
+    def add_part(
+        self,
+        name: str,
+        read: Callable[[], Any],
+        write: Callable[[Any], object],
+        is_log: bool = False,
+    ) -> None:
+        self.add(name, _Part(read, write, is_log))
 
     def add_modules_of(self, callback: object, model: nn.Module) -> None:
         """A callback may hold a model of its own, such as an average."""
@@ -74,20 +92,58 @@ class TrainerState:
         for key, value in vars(callback).items():
             if isinstance(value, nn.Module) and {*map(id, value.parameters())} - known:
                 self.add(f"{type(callback).__name__}.{key}", value)
+                self._has_others = True  # It may write them at any time.
 
-    def remember(self, **defaults: Any) -> None:
-        for optimizer in self._objects.values():
-            if type(optimizer).__module__.startswith("deepspeed."):
-                raise RestartAbort(
-                    "A trainer on DeepSpeed cannot be remembered. Use its checkpoints."
-                )
-        self.memory = self.call.remember(**defaults | self._keywords, **self._objects)
-        self.is_resuming = self.memory.step > 0
+    def remember(self, snapshot: bool = False, undoes: bool = True) -> bool:
+        """Returns false if a guest is refused, and has removed its hooks."""
+        keywords: dict[str, Any] = {"snapshot": snapshot or self._has_others}
+        keywords |= self._keywords | self._objects
+        if not self._guest:
+            self.memory = self.call.remember(**keywords)
+        elif not self._attach(self._guest, keywords):
+            self._hooks.remove()
+            return False
+        self.is_resuming = self.memory.step > 0 and undoes
         if self.is_resuming:
             self._prepare_undo()
         for part in self._of_type(_Part):
             part.apply()
             part.is_live = not self.is_resuming
+        return True
+
+    def ping(self) -> None:
+        """After one ping only pings count as progress, of which a guest's script knows nothing."""
+        if not self._guest:
+            self.call.ping()
+
+    def retire(self) -> None:
+        """Comes when training has ended, and before the framework writes to the weights."""
+        if hasattr(self, "memory") and not self.is_resuming:
+            self.call._services.memory.retire()
+
+    def _attach(self, guest: "Guest", keywords: dict[str, Any]) -> bool:
+        """If nothing can have been loaded, a trainer that is refused goes on as it is."""
+        keeper, store = self.call._services.memory, self.call._services.store
+        if not guest.is_free:
+            return False
+        if not guest.notes.get("attached"):
+            size = _size_of_copies(self._of_type(nn.Module), keywords["snapshot"])
+            if store.reduce("" if host_memory.has_room(size) else "full", max):
+                guest.refuse(f"the host's memory would not hold {size >> 20} MiB for each rank")
+                return False
+        keeper.on_refusal = guest.refuse
+        try:
+            self.memory = self.call.remember(**keywords)
+        except (RestartAbort, TypeError, ValueError) as error:
+            keeper.on_refusal = None
+            if not self.call.iteration and not self.call._services.config.checkpoint_dir:
+                guest.refuse(error)
+                return False
+            if isinstance(error, RestartAbort):
+                raise
+            raise RestartAbort(str(error)) from None
+        guest.attached()
+        return True
 
     def resume(self) -> None:
         """Puts the state back as it was restored. Call it once the data is in place."""
@@ -96,6 +152,7 @@ class TrainerState:
         for part in self._of_type(_Part):
             part.apply()
             part.is_live = True
+        self.call._services.memory.objects().load_hidden()
         self._undo, self.is_resuming = [], False
 
     def _of_type(self, kind: Any) -> list[Any]:
@@ -117,6 +174,16 @@ class TrainerState:
         self._undo.append(functools.partial(GLOBAL.load_state_dict, GLOBAL.state_dict()))
 
 
+def _size_of_copies(modules: list[nn.Module], snapshot: bool) -> int:
+    """What a rank would keep in host memory, if each learned value has three more of 4 bytes."""
+    weights = {id(p): p for module in modules for p in module.parameters()}.values()
+    blocks = [(tensors.block(getattr(p, "ds_tensor", p)), p.requires_grad) for p in weights]
+    size = sum(block.nbytes + 12 * block.numel() * learns for block, learns in blocks)
+    has_engine = any(type(module).__module__.startswith("deepspeed.") for module in modules)
+    has_shards = any(map(tensors.is_distributed, weights)) or any(map(has_flat_shards, modules))
+    return size * (4 if has_engine or has_shards else 2 * snapshot)
+
+
 def _versions(weights: Iterable[torch.Tensor]) -> list[int]:
     return [tensors.local(weight)._version for weight in weights]
 
@@ -134,11 +201,32 @@ def _refill(buffer: torch.Tensor, values: torch.Tensor) -> None:
         buffer.detach().copy_(values)
 
 
-def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replaces a method of one object. The replacement gets the original first."""
-    if not hasattr(owner, name):
-        raise TypeError(
-            f"remember() needs {type(owner).__name__}.{name}, which this version lacks. Install "
-            "the one that docs/frameworks.md lists."
-        )
-    vars(owner)[name] = functools.partial(replacement, getattr(owner, name))
+class Hooks:
+    """Replaces methods of single objects, until `remove`."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def add(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        """The replacement gets the original first."""
+        if not hasattr(owner, name):
+            raise TypeError(
+                f"remember() needs {type(owner).__name__}.{name}, which this version lacks. "
+                "Install the one that docs/frameworks.md lists."
+            )
+        fields = vars(owner)
+        own = {name: fields[name]} if name in fields else {}
+        self._undo += [
+            functools.partial(fields.update, own),
+            functools.partial(fields.pop, name, 0),
+        ]
+        fields[name] = functools.partial(replacement, getattr(owner, name))
+
+    def nested(self) -> "Hooks":
+        """Hooks that can be removed by themselves, and are with these."""
+        self._undo.append((inner := Hooks()).remove)
+        return inner
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()

@@ -5,16 +5,25 @@ out of the update window. So a resumed run begins with what follows the commit.
 """
 
 import functools
+import inspect
 import json
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from transformers import Trainer
+from transformers.integrations import integration_utils
 from transformers.trainer_callback import ExportableState
 
 from inprocess.data._position import Position
 from inprocess.exception import RestartError
-from inprocess.integrations._state import TrainerState, hook
+from inprocess.integrations._notes import Notes
+from inprocess.integrations._state import Hooks, TrainerState
+
+if TYPE_CHECKING:
+    from inprocess.integrations._attaching import Guest
 
 _SAME_ON_ALL_RANKS = "epoch", "global_step", "num_input_tokens_seen"
 _RESULTS = "total_flos", "best_metric", "best_global_step", "best_model_checkpoint"
@@ -27,30 +36,46 @@ _TOTALS = (
 class Run:
     """Hooks the methods of one trainer."""
 
-    def __init__(self, trainer: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, keywords: Mapping[str, Any], hooks: Hooks, guest: "Guest | None" = None
+    ) -> None:
         if "_run_epoch" in vars(trainer):
             raise RestartError("remember() was called twice for one Trainer.")
         if trainer.args.auto_find_batch_size:
             raise ValueError("With auto_find_batch_size, a restart could choose another batch.")
-        self._trainer, self._state = trainer, TrainerState(keywords)
-        self.call, self._position = self._state.call, Position(self._state.call.ping)
+        self._trainer, self._state = trainer, TrainerState(keywords, hooks, guest)
+        self.call, self._position = self._state.call, Position(self._state.ping)
         self._step: dict[str, Any] = {}
         """The epoch's number, and what is logged of the latest update."""
         self._history, self._history_length = b"", -1
-        self._epochs_begun, self._is_repeating = 0, False
-        hook(trainer.callback_handler, "call_event", self._call_event)
-        hook(trainer, "_run_epoch", self._run_epoch)
-        hook(trainer, "_init_training_state", self._note_first_epoch)
-        hook(trainer, "_evaluate", self._unless_resuming)
-        hook(trainer, "_get_grad_norm", self._note_norm)
-        hook(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
-        hook(trainer, "_load_rng_state", lambda load, folder: folder and load(folder))
-        hook(trainer, "get_resumed_dataloader", lambda get, loader, count: loader)
+        self._epochs_begun = self._first_epoch = 0
+        self._is_repeating = False
+        hooks.add(trainer.callback_handler, "call_event", self._call_event)
+        hooks.add(trainer, "_run_epoch", self._run_epoch)
+        hooks.add(trainer, "_init_training_state", self._note_first_epoch)
+        hooks.add(trainer, "_evaluate", self._unless_resuming)
+        hooks.add(trainer, "_get_grad_norm", self._note_norm)
+        hooks.add(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
+        hooks.add(trainer, "_load_rng_state", lambda load, folder: folder and load(folder))
+        hooks.add(trainer, "get_resumed_dataloader", lambda get, loader, count: loader)
+        hooks.add(trainer, "_finalize_training", self._finalize)
+        if not guest:
+            hooks.add(trainer, "_inner_training_loop", self._begin)
+
+    def _begin(self, train: Any, *args: Any, **kwargs: Any) -> Any:
+        keep_directories(self._trainer, Notes(self.call, "trainer"), self.call.iteration > 0)
+        return train(*args, **kwargs)
+
+    def _finalize(self, finalize: Any, *args: Any, **kwargs: Any) -> Any:
+        self._state.retire()
+        return finalize(*args, **kwargs)
 
     def _note_first_epoch(self, begin: Any, *args: Any, **kwargs: Any) -> Any:
-        found = begin(*args, **kwargs)
-        self._epochs_begun = found[0]
-        return found
+        """A checkpoint at an epoch's end begins after that epoch, and memory within it."""
+        self._first_epoch, batches = begin(*args, **kwargs)
+        is_restart = self.call.iteration and self._first_epoch and not batches
+        self._epochs_begun = self._first_epoch - bool(is_restart)
+        return self._epochs_begun, batches
 
     def _call_event(
         self, send: Any, event: str, args: Any, state: Any, *rest: Any, **more: Any
@@ -59,7 +84,9 @@ class Run:
             self._state.memory.commit()
         if event == "on_epoch_begin":
             self._epochs_begun += 1
-            if self._state.is_resuming and self._epochs_begun <= self._step["epoch"]:
+            if self._epochs_begun <= (
+                self._step["epoch"] if self._state.is_resuming else self._first_epoch
+            ):
                 return self._trainer.control
         if event == "on_step_end" and self.call.should_stop:
             rest[0].should_save = rest[0].should_training_stop = True
@@ -72,14 +99,22 @@ class Run:
 
     def _remember(self) -> None:
         trainer, state = self._trainer, self._state
-        state.add("model", trainer.model)
-        state.add("optimizer", getattr(trainer.optimizer, "optimizer", trainer.optimizer))
-        state.add("scheduler", trainer.lr_scheduler)
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        scheduler = trainer.lr_scheduler
+        if trainer.is_deepspeed_enabled:
+            state.add("engine", trainer.model_wrapped)
+            scheduler = getattr(scheduler, "scheduler", scheduler)
+        else:
+            state.add("model", trainer.model)
+            state.add("optimizer", optimizer)
+        state.add("scheduler", scheduler)
+        if follows := getattr(trainer.args, "sync_ref_model", False):
+            state.add("reference", trainer.ref_model)
         if trainer.accelerator.scaler is not None:
             state.add("scaler", trainer.accelerator.scaler)
         state.add_part("position", self._position.state_dict, self._position.load_state_dict)
         state.add_part("step", self._step.copy, self._step.update)
-        state.add_part("history", self._read_history, self._write_history)
+        state.add_part("history", self._read_history, self._write_history, is_log=True)
         self._add_attributes("counters", lambda: trainer.state, _SAME_ON_ALL_RANKS)
         self._add_attributes("results", lambda: trainer.state, _RESULTS)
         self._add_attributes("totals", lambda: trainer, _TOTALS)
@@ -89,7 +124,10 @@ class Run:
             if isinstance(callback, ExportableState):
                 write = functools.partial(_write_callback, callback)
                 state.add_part(type(callback).__name__, callback.state, write)
-        state.remember()
+        state.add("trainer", trainer)
+        state.add("callbacks", trainer.callback_handler.callbacks[:])
+        # An optimizer with no schedule writes other weights for each evaluation.
+        state.remember(snapshot=bool(follows) or hasattr(optimizer, "eval"))
 
     def _add_attributes(self, name: str, owner: Callable[[], Any], keys: tuple[str, ...]) -> None:
         self._state.add_part(
@@ -127,8 +165,10 @@ class Run:
     def _run_epoch(self, run: Any, /, **given: Any) -> None:
         loader, epoch, args = given["train_dataloader"], given["epoch"], self._trainer.args
         self._position.follow([loader])
+        if not self._state.is_resuming and epoch < self._first_epoch:
+            return
         if not self._state.is_resuming:
-            self._step["epoch"] = epoch
+            self._step["epoch"], given["epochs_trained"] = epoch, self._first_epoch
             skip = given["steps_trained_in_current_epoch"] * (epoch == given["epochs_trained"])
             start = functools.partial(self._position.begin, loader.__iter__, skip)
             run(**given | {"train_dataloader": _Pass(loader, start, self._position)})
@@ -169,6 +209,73 @@ class _Pass:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+
+def train_as_guest(trainer: Any, guest: "Guest", train: Any, bound: inspect.BoundArguments) -> Any:
+    def save(write: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        write(model, trial, *args, **kwargs)
+        step = trainer.state.global_step
+        guest.saved(step, Path(trainer._get_output_dir(trial), f"checkpoint-{step}"))
+
+    def is_whole(path: str) -> bool:
+        generators = len(list(Path(path).glob("rng_state*.pth")))
+        return is_complete(Path(path)) and generators >= trainer.args.world_size
+
+    keep_directories(trainer, guest.notes, guest.call.iteration > 0)
+    hooks = Hooks()
+    try:
+        hooks.add(trainer, "_save_checkpoint", save)
+        if not guest.is_refused:
+            _attach(trainer, guest, hooks.nested(), bound.arguments.get("trial"))
+        if guest.is_refused and guest.call.iteration and (path := guest.newest(is_whole)):
+            bound.arguments["resume_from_checkpoint"] = path
+        return train(*bound.args, **bound.kwargs)
+    finally:
+        hooks.remove()
+
+
+def _attach(trainer: Any, guest: "Guest", hooks: Hooks, trial: object) -> None:
+    args = trainer.args
+    obstacles = {
+        "a search of hyperparameters": trial is not None,
+        "a training loop of its own": _has_own_loop(trainer),
+        "use_stateful_dataloader": getattr(trainer.accelerator, "use_stateful_dataloader", False),
+        "batches that come out of order": not getattr(args, "dataloader_in_order", True),
+    }
+    try:
+        for obstacle in filter(obstacles.get, obstacles):
+            raise ValueError(f"it has {obstacle}")
+        Run(trainer, {}, hooks, guest)
+    except (TypeError, ValueError) as error:
+        hooks.remove()
+        guest.refuse(error)
+
+
+def _has_own_loop(trainer: Any) -> bool:
+    loop = type(trainer)._inner_training_loop
+    return loop is not Trainer._inner_training_loop and "super" not in loop.__code__.co_names
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether rank 0 has written all of its part of a checkpoint, which ends with the state."""
+    try:
+        json.loads((folder / "trainer_state.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    return True
+
+
+def keep_directories(trainer: Any, notes: Notes, has_restarted: bool) -> None:
+    """The script may name its output after the time, as TensorBoard's callback does its logs."""
+    output = notes.pin("output", os.fspath(trainer.args.output_dir))
+    if has_restarted:
+        trainer.args.output_dir = output
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, integration_utils.TensorBoardCallback):
+            usual = os.path.join(output, integration_utils.default_logdir())
+            callback.logging_dir = notes.pin(
+                "logs", getattr(callback, "logging_dir", None) or usual
+            )
 
 
 def _write_callback(callback: Any, state: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 from inprocess.data._position import Position
 from inprocess.exception import RestartAbort
-from inprocess.integrations._state import TrainerState
+from inprocess.integrations._state import Hooks, TrainerState
 from inprocess.memory import Memory
 
 __all__ = ["Loader", "remember"]
@@ -24,7 +24,9 @@ def remember(accelerator: Accelerator, loader: Any, **keywords: Any) -> tuple[Me
         raise TypeError(f"remember() takes an Accelerator, not {accelerator!r}.")
     if not any(loader is prepared for prepared in accelerator._dataloaders):
         raise TypeError("remember() takes a loader that accelerator.prepare() has returned.")
-    state = TrainerState(keywords)
+    if any(type(model).__module__.startswith("deepspeed.") for model in accelerator._models):
+        raise RestartAbort("With DeepSpeed, pass the engine to call.remember() instead.")
+    state = TrainerState(keywords, Hooks())
     resumable = Loader(loader, state)
     for model in accelerator._models:
         state.add("model", model)

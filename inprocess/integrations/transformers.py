@@ -1,6 +1,5 @@
 """For the transformers `Trainer`: memory, a callback, and the checkpoint that is safe to load."""
 
-import json
 import logging
 import math
 import os
@@ -13,7 +12,8 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from inprocess.call import CallWrapper
 from inprocess.exception import RestartAbort
-from inprocess.integrations._transformers_run import Run
+from inprocess.integrations._state import Hooks
+from inprocess.integrations._transformers_run import Run, is_complete
 
 __all__ = ["ProgressCallback", "last_checkpoint", "remember"]
 
@@ -28,7 +28,7 @@ def remember(trainer: Trainer, **keywords: Any) -> None:
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"remember() takes a transformers Trainer, not {trainer!r}.")
-    run = Run(trainer, keywords)
+    run = Run(trainer, keywords, Hooks())
     if not any(isinstance(c, ProgressCallback) for c in trainer.callback_handler.callbacks):
         trainer.add_callback(ProgressCallback(run.call))
 
@@ -50,11 +50,7 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
 
 def _is_whole(folder: Path) -> bool:
     """Rank 0 writes the state last, but does not wait for the other ranks' files."""
-    try:
-        json.loads((folder / "trainer_state.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return False
-    return not (folder / _UNFINISHED).exists()
+    return is_complete(folder) and not (folder / _UNFINISHED).exists()
 
 
 class ProgressCallback(TrainerCallback):

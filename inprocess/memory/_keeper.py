@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from inprocess._backends.stateless import Adopt
 from inprocess._interfaces.participant import Endpoint, Participant
+from inprocess._os import host_memory
 from inprocess._os.threads import poll
 from inprocess._torch.stores import JobStore
 from inprocess._watchdog.scope import Gate
@@ -54,6 +55,11 @@ class MemoryKeeper(Participant):
         self._cache, self._adopt, self._break_waits, self._host = cache, adopt, break_waits, host
         self._config, self._owner = config, owner
         self.replays = Replays()
+        self.committed: Callable[[], None] = lambda: None
+        """Called after each commit, once the step is safe."""
+        self.on_refusal: Callable[[str], None] | None = None
+        """Set for an attempt whose script does not know of `remember`, and must not be ended."""
+        self.is_used = False
         self._recorder: Recorder | None = None
         self._threads: list[threading.Thread] = []
         self._window = UpdateWindow()
@@ -61,6 +67,7 @@ class MemoryKeeper(Participant):
 
     def begin(self, state: State, store: Endpoint) -> None:
         self._state, self._window = state, UpdateWindow()
+        self.is_used, self.on_refusal = False, None
         self._cache.always_active &= state.active_rank is not None
 
     def remember(
@@ -74,7 +81,7 @@ class MemoryKeeper(Participant):
         """Restores `objects`, and records them from then on."""
         if not objects:
             raise TypeError("remember() needs objects, as in remember(model=model).")
-        if self._recorder:
+        if self.is_used:
             raise RestartError(
                 "remember() was called twice in one attempt. Pass all objects at once."
             )
@@ -92,7 +99,8 @@ class MemoryKeeper(Participant):
         given = Objects(objects, placement.state.rank, call.ping)
         kept = self._cache, self._window, self._owner, self.replays
         self._recorder = Recorder(call, placement, given, options, self._config, *kept)
-        self._recorder.start(self._threads)
+        self.is_used = True
+        self._recorder.start(self._threads, self.committed, self.on_refusal)
         return Memory(self._recorder)
 
     def objects(self) -> Objects:
@@ -113,6 +121,40 @@ class MemoryKeeper(Participant):
     @property
     def has_snapshots(self) -> bool:
         return bool(self._cache.snapshots())
+
+    @property
+    def last_step(self) -> int:
+        """The last that this process has seen committed, in any attempt."""
+        return self._cache.committed or 0
+
+    @property
+    def is_updating(self) -> bool:
+        """Whether an exception now would leave this rank with no step whole."""
+        return bool(self._recorder and self._recorder.is_mid_update)
+
+    @property
+    def has_destination(self) -> bool:
+        return self._cache.destination is not None
+
+    def notes(self, name: str) -> dict[str, list[str]]:
+        return self._cache.notes.setdefault(name, {})
+
+    def save_last(self, may_go_on: bool) -> None:
+        from inprocess.memory._checkpoints.last import LastCheckpoint
+
+        assert self._cache.destination
+        LastCheckpoint(self._cache, self._cache.destination, self._owner.kept, may_go_on).write()
+
+    def retire(self) -> None:
+        """After the last commit: copies it if the host has room, and lets the objects go."""
+        if not self._recorder or not self._break_waits:
+            return
+        self.flush()
+        self._recorder.finish()
+        if host_memory.has_room(self._cache.borrowed_bytes()):
+            self._cache.copy_to_host()
+            recorder, self._recorder = self._recorder, None
+            recorder.close()
 
     def offer(self, store: JobStore, await_key: Callable[[dist.Store, str], bool]) -> None:
         """On a spare: serves what it holds to the active ranks, if they call for it."""

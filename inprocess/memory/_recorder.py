@@ -13,6 +13,7 @@ import logging
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,10 +25,10 @@ from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.memory._audit import Audit
-from inprocess.memory._capture.cache import SnapshotCache
+from inprocess.memory._capture.cache import Destination, SnapshotCache
 from inprocess.memory._capture.capturer import Capturer
 from inprocess.memory._capture.copier import Copier
-from inprocess.memory._capture.objects import Objects, encode
+from inprocess.memory._capture.objects import Objects
 from inprocess.memory._capture.records import Generation, Metadata, Path, PreUpdate, Share
 from inprocess.memory._capture.snapshot import Snapshot, Watch
 from inprocess.memory._capture.window import UpdateWindow
@@ -127,13 +128,25 @@ class Recorder:
             self._objects.loop.has_read_step = True
         return self.committed
 
-    def start(self, threads: list[threading.Thread]) -> None:
+    def start(
+        self,
+        threads: list[threading.Thread],
+        committed: Callable[[], None],
+        on_refusal: Callable[[str], None] | None,
+    ) -> None:
         """Begins this attempt's first copies. The last attempt's stay until those have arrived.
 
-        `threads` gets those that make copies and receive other ranks'.
+        `threads` gets those that make copies and receive other ranks'. With `on_refusal`, the
+        script does not know of us: a commit is then no ping, and nothing is refused by raising.
         """
         placement, cache = self._placement, self._cache
-        self._copier = Copier(cache, threads)
+        self._copier, self._committed = Copier(cache, threads), committed
+        self._objects.on_refusal = on_refusal
+        if directory := self._saver.directory:
+            names = list(self._objects.modules), list(self._objects.dispensable)
+            cache.destination = Destination(
+                str(directory.path), directory.job, placement.size, *names
+            )
         if placement.restarts and placement.size > 1:
             self._replicator = Replicator(self._peers, self._hosts, cache, threads)
         self._survey(may_differ=self.committed == 0)  # DDP's constructor may be yet to run.
@@ -174,7 +187,9 @@ class Recorder:
         """Ends a step, pings, and is a safe point."""
         self._require_attempt()
         self._commit()
-        self._call.ping(self.committed)
+        self._committed()
+        if not self._objects.on_refusal:
+            self._call.ping(self.committed)
         self._call.safe_point()
 
     def reject(self, reason: str) -> None:
@@ -199,10 +214,10 @@ class Recorder:
         self._snapshot, self._pre_update = self._capture(step), None
         if due:
             self._await_last_copy(step)
-        self.committed, self._updates = step, 0
+        self.committed = step
         self._objects.committed()
         self._record(due)
-        self._cache.committed, self._window.updating = step, False
+        self._cache.committed, self._window.updating, self._updates = step, False, 0
         if self._restores:
             self._audit.committed(self._capturer.leaves)
         saves = self._saver.is_due(step)
@@ -281,7 +296,9 @@ class Recorder:
     def _send_pre_update(self) -> PreUpdate:
         last = self._snapshot.metadata.local_state or {}
         earlier = {path: zlib.crc32(last.get(path, b"")) for path in self._volatile}
-        pre_update = PreUpdate(encode(self._objects.own_values(self._snapshot.metadata)), earlier)
+        pre_update = PreUpdate(
+            self._objects.encode(self._objects.own_values(self._snapshot.metadata)), earlier
+        )
         snapshot = Snapshot(
             Metadata(self._generation(self.committed + 1), self._peers.rank, pre_update=pre_update)
         )

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -20,6 +20,16 @@ class Writing(Protocol):
     def wait(self) -> bool: ...
 
 
+class Destination(NamedTuple):
+    """What the last checkpoint needs to know of an attempt, which has ended by then."""
+
+    path: str
+    job: str
+    size: int
+    modules: list[str]
+    dispensable: list[str]
+
+
 class SnapshotCache:
     """This process's snapshots: its own, and those for which it is the backup rank."""
 
@@ -33,6 +43,9 @@ class SnapshotCache:
         """The loop does what makes the guarded mode unsafe."""
         self.dropped = ""
         """Why the newest weights were given up, until an attempt has resumed without them."""
+        self.destination: Destination | None = None
+        self.notes: dict[str, dict[str, list[str]]] = {}
+        """For the adapters of trainers."""
         self.writing: Writing | None = None
         self.pool = Pool()
         self._snapshots: dict[tuple[Generation, int], Snapshot] = {}
@@ -114,6 +127,16 @@ class SnapshotCache:
                 if tensors.storage_users(weight) > ours[weight.untyped_storage().data_ptr()]:
                     snapshot.weights[path] = weight.to("cpu", copy=True)
                     ours[weight.untyped_storage().data_ptr()] -= 1
+
+    def copy_to_host(self) -> None:
+        """Copies the model's own weights, so that it may be written or dropped."""
+        self.unwatch()
+        for snapshot in self.snapshots():
+            if snapshot.buffer is None:
+                snapshot.weights = {p: w.to("cpu", copy=True) for p, w in snapshot.weights.items()}
+
+    def borrowed_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._borrowed())
 
     def close(self) -> None:
         """Drops everything, and waits for a checkpoint under way."""

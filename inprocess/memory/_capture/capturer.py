@@ -5,7 +5,7 @@ from torch import Tensor
 from inprocess._torch import tensors
 from inprocess.memory._capture import codec
 from inprocess.memory._capture.leaves import Leaves
-from inprocess.memory._capture.objects import Objects, encode, refusal
+from inprocess.memory._capture.objects import Objects, refusal
 from inprocess.memory._capture.records import Entry, Family, Generation, Metadata, Path, Share
 from inprocess.memory._capture.snapshot import Snapshot, Sums, Watch
 
@@ -28,7 +28,9 @@ class Capturer:
     def capture(self, generation: Generation) -> Snapshot:
         weights, others = self.leaves = self._objects.leaves()
         self._describe(weights, generation.parts)
-        metadata = Metadata(generation, self._rank, encode(others), entries=self._entries)
+        metadata = Metadata(
+            generation, self._rank, self._objects.encode(others), entries=self._entries
+        )
         watch = Watch(weights, self._objects.steady, self._sums) if self._watches else None
         return Snapshot(metadata, dict(self._blocks), None, watch)
 

@@ -7,7 +7,7 @@ import torch
 from inprocess.memory._capture.cache import SnapshotCache
 from inprocess.memory._capture.snapshot import Snapshot
 
-_FLAGS = "committed", "always_active", "updated", "needs_copies", "dropped"
+_FLAGS = "committed", "always_active", "updated", "needs_copies", "dropped", "destination", "notes"
 
 
 def save(cache: SnapshotCache, path: Path) -> None:

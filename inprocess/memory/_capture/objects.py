@@ -1,9 +1,10 @@
 """Takes the state out of the user's objects, and puts it back."""
 
+import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from inprocess.memory._capture.records import (
 from inprocess.memory._capture.structure import Structure, device_of
 
 GLOBAL_GENERATORS, VALUES = "(random)", "(values)"
-_FEEDS, _BUCKETS = "(loaders)", "(buckets)"
+_FEEDS, _BUCKETS, _INCOMPLETE = "(loaders)", "(buckets)", "(incomplete)"
 _OPTIONAL = {ATTRIBUTES, HIDDEN, LAYERS, _FEEDS, _BUCKETS}
 """The names that a state has only once there is something to keep under them."""
 
@@ -70,6 +71,9 @@ class Objects:
         self._structure = Structure(self.modules, self.optimizers)
         self.loop = self._describe_loop(ping)
         self.feeds = Feeds(self.loop)
+        self.on_refusal: Callable[[str], None] | None = None
+        """If set, it hears what cannot be kept. The state is then marked as one not to restore."""
+        self._is_incomplete = False
         self._hidden: Hidden | None = None
         self._weights: dict[Path, Tensor] = {}
         self._loaded_hidden: LocalState = {}
@@ -135,8 +139,17 @@ class Objects:
         if self._buckets:
             flatten((_BUCKETS,), self._buckets.state_dict(), (), found)
         self._hidden, self._weights = self._hidden or Hidden(self.given, found), found.weights
-        self._hidden.add_to(found, found.weights)
+        self._add_hidden(found)
         return found
+
+    def comparable(self) -> Leaves:
+        """The state, but for what may hold a clock or an address, and so differs between runs."""
+        found = self.leaves()
+        logs = {
+            name for name, thing in self.given.items() if getattr(thing, "is_log", False) is True
+        }
+        others = {p: v for p, v in found.others.items() if p[0] not in _OPTIONAL | logs}
+        return Leaves(found.weights, others)
 
     def own_values(self, last: Metadata) -> dict[Path, Any]:
         """The values that may differ by rank, given what the `last` commit held.
@@ -146,11 +159,31 @@ class Objects:
         stateful = {path[0] for path in last.local_state or {}}
         bare = {n for n, layers in self._layers.items() if not modules.has_buffers(layers)}
         found = self._walk(self.steady | (bare - stateful))
-        if self._hidden:
-            self._hidden.add_to(found, self._weights)
+        self._add_hidden(found)
         return {
             path: value for path, value in found.others.items() if path not in (last.entries or {})
         }
+
+    def encode(self, values: dict[Path, Any]) -> LocalState:
+        with self._refusing():
+            if not self._is_incomplete:
+                return encode(values)
+        return encode({(_INCOMPLETE,): True})
+
+    def _add_hidden(self, found: Leaves) -> None:
+        if self._hidden and not self._is_incomplete:
+            with self._refusing():
+                self._hidden.add_to(found, self._weights)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except RestartAbort as error:
+            if not self.on_refusal:
+                raise
+            self._is_incomplete = True
+            self.on_refusal(str(error))
 
     def unrestorable(self, found: Leaves, added: Collection[Path]) -> list[Path]:
         """Those of `added` that a restore cannot give to objects that were built without them."""
@@ -182,6 +215,8 @@ class Objects:
         First it adds to them, and to `fresh`, what the run had added, such as a parameter group.
         """
         entries, local_state = metadata.entries or {}, metadata.local_state or {}
+        if (_INCOMPLETE,) in local_state:
+            raise mismatch("some of it could not be kept")
         device = next((device_of(m, None) for m in self.modules.values()), torch.device("cpu"))
         if self._wiring.redo(metadata, device):
             self._layers = {name: list(module.modules()) for name, module in self.modules.items()}

@@ -19,6 +19,8 @@ _MACHINERY = (
     *("accelerate.", "deepspeed.", "megatron.", "lightning.", "lightning_", "pytorch_lightning."),
     *("transformers.integrations.", "transformers.tokenization", "transformers.processing"),
     *("transformers.trainer_callback.", "transformers.trainer_utils."),
+    *("torchtitan.components.checkpoint.", "torchtitan.components.metrics.", "torchtitan.tools."),
+    "torchtitan.distributed.",
 )
 _TORCHS_STATE = (
     *("torch.nn.modules.", "torch.nn.utils.", "torch.ao.", "torch.optim."),

@@ -111,7 +111,8 @@ def _deepspeed(name: str, engine: Any) -> Parts:
     counters = _numbers(engine, _COUNTERS)
 
     def read_counters() -> Any:
-        if engine.micro_steps % engine.gradient_accumulation_steps():
+        is_told = engine._is_gradient_accumulation_boundary is not None  # As accelerate does.
+        if not is_told and engine.micro_steps % engine.gradient_accumulation_steps():
             raise RestartAbort("Gradients are not kept. Commit only after a step that updates.")
         return counters.state_dict()
 

@@ -66,17 +66,24 @@ class Checkpoint:
 
 def blocks(snapshot: Snapshot, others: set[Share], modules: set[object]) -> list[dcp.Block]:
     """Copies what this rank writes: all but the shares that `others` do."""
-    metadata = snapshot.metadata
+    shares = {entry.share for entry in snapshot.entries.values()} - others
+    return rank_blocks(snapshot.metadata, modules) + weight_blocks(snapshot, shares)
+
+
+def rank_blocks(metadata: Metadata, modules: set[object]) -> list[dcp.Block]:
+    """A rank's own state and, in the first replica, the list of its weights."""
     first = metadata.rank < metadata.generation.parts
-    entries = snapshot.entries if first else None
+    entries = (metadata.entries or {}) if first else None
     kept = msgspec.structs.replace(metadata, pre_update=None, entries=entries, sums=[])
     data = codec.from_bytes(msgspec.msgpack.encode(kept))
     found = [_whole(f"inprocess.rank{metadata.rank}", data)]
-    found += _buffers(metadata, modules) if first else []
-    for path, entry in snapshot.entries.items():
-        if entry.share not in others and snapshot.weights[path].numel():
-            found.append(_block(path, entry, snapshot.weights[path]))
-    return found
+    return found + (_buffers(metadata, modules) if first else [])
+
+
+def weight_blocks(snapshot: Snapshot, shares: set[Share]) -> list[dcp.Block]:
+    entries = snapshot.entries.items()
+    held = ((path, entry) for path, entry in entries if entry.share in shares)
+    return [_block(p, e, snapshot.weights[p]) for p, e in held if snapshot.weights[p].numel()]
 
 
 def _whole(name: str, tensor: torch.Tensor) -> dcp.Block:

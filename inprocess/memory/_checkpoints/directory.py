@@ -70,6 +70,10 @@ class Directory:
     def draft(self, step: int, attempt: int, suffix: str) -> Path:
         return self.path / f".step-{step}-{self.job[:8]}-{attempt}-{suffix}"
 
+    def meeting(self) -> Path:
+        """Where a job's last processes meet. Left behind, it passes for a draft of an ended job."""
+        return self.path / f".step-0-{self.job[:8]}"
+
     def drafts(self) -> dict[str, int]:
         """Their names, and when each last changed."""
         return {saved.name: last_change(self.path / saved.name) for saved in self._named(_DRAFT)}

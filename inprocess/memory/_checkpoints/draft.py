@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from inprocess._os import files
+from inprocess._os.threads import poll
 from inprocess._torch import checkpoints as dcp
 from inprocess.memory._checkpoints.summary import NAME, NOT_FINITE, Checksum, Summary
 
@@ -22,7 +23,9 @@ _DONE, _FAILED = "done", "failed"
 class Draft:
     """One rank's access to the folder in which a checkpoint is put together."""
 
-    def __init__(self, folder: Path, rank: int, summary: Summary) -> None:
+    def __init__(self, folder: Path, rank: int, summary: Summary, writers: int = 0) -> None:
+        """By default, every rank of the job is one of the `writers`."""
+        self._writers = writers or summary.world_size
         self.folder, self.summary, self.rank = folder, summary, rank
         self._alone = False
         """Whether this rank is completing it, so that no other will touch it again."""
@@ -40,7 +43,11 @@ class Draft:
         if self._ranks(_FAILED):
             self._clear()
             return False
-        return len(self._ranks(_DONE)) == self.summary.world_size and self._complete()
+        return len(self._ranks(_DONE)) == self._writers and self._complete()
+
+    def await_end(self, timeout: float) -> bool:
+        """Waits until it has been published or given up."""
+        return poll(lambda: not self.folder.exists() or self._ranks(_FAILED), timeout)
 
     def abandon(self) -> None:
         """After a failure: frees the space, and tells the ranks that are still writing."""
@@ -57,7 +64,7 @@ class Draft:
 
     def _clear(self) -> None:
         through = self._ranks(_DONE) | self._ranks(_FAILED) | {self.rank}
-        if self._alone or len(through) == self.summary.world_size:
+        if self._alone or len(through) == self._writers:
             shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             for rank in through:
@@ -76,7 +83,7 @@ class Draft:
         return True
 
     def _join(self) -> Summary:
-        ranks = range(self.summary.world_size)
+        ranks = range(self._writers)
         joined = dcp.join(self.folder, ranks)
         sums = {joined.name: Checksum.of(joined)}
         for rank in ranks:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-VERSION = 2
+VERSION = 3
 NAME = "inprocess.json"
 NOT_FINITE = "not-finite"
 _CHUNK = 1 << 22
