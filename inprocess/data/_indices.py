@@ -24,13 +24,58 @@ Seeds = dict[int, dict[str, Any]]
 """For each worker, the states of those of its global generators that it has drawn from."""
 
 
+class Workers:
+    """Follows the global generators of a loader's workers, which send them with each batch."""
+
+    def __init__(self, count: int) -> None:
+        self.seeds: Seeds = {}
+        self.received = 0
+        self._began: Seeds = {}
+        self._recent: collections.deque[tuple[int, Seeds]] = collections.deque(maxlen=count + 8)
+
+    def begin(self, batch: int) -> None:
+        """A pass begins, at the batch of that number."""
+        self.received, self._began = batch, self.seeds
+        self._recent.clear()
+
+    def seeds_before(self, batch: int) -> Seeds:
+        """`batch` is the first of the pass, or among the last few."""
+        return dict(self._recent).get(batch, self.seeds) if batch else self._began
+
+    def start(self, loader: Any, changes: dict[str, Any]) -> Any:
+        """Makes an iterator of the loader with `changes`, whose workers begin with `seeds`."""
+        if loader.num_workers:
+            carrier = _Carrier(loader, self.seeds)
+            changes = changes | {"collate_fn": carrier.collate, "worker_init_fn": carrier.begin}
+        fields = vars(loader)
+        own = {name: fields[name] for name in changes}
+        try:
+            fields.update(changes)
+            iterator = type(loader)._get_iterator(loader)
+        finally:
+            fields.update(own)
+        if loader.num_workers:  # Weakly, since the workers end when the iterator is dropped.
+            vars(iterator)["_next_data"] = functools.partial(self._receive, weakref.ref(iterator))
+        return iterator
+
+    def _receive(self, reference: Callable[[], Any]) -> Any:
+        iterator = reference()
+        batch, worker, drawn = type(iterator)._next_data(iterator)
+        self._recent.append((self.received, self.seeds))
+        self.received += 1
+        if drawn:
+            states = self.seeds.get(worker, {}) | {k: pickle.loads(v) for k, v in drawn.items()}
+            self.seeds = self.seeds | {worker: states}
+        return batch
+
+
 class Indices:
     """Stands between a loader's iterators and its sampler. The loader's attributes stay its own."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, self._sampler = weakref.ref(loader), loader._index_sampler
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.workers = loader.num_workers
+        self.round, self.workers = max(loader.num_workers, 1), Workers(loader.num_workers)
         self.skip = self.drawn = self.checksum = 0
         """How many batches the next pass leaves out, and what the current one has drawn."""
         self.first: int | None = None
@@ -38,11 +83,6 @@ class Indices:
         self.rewind: Callable[[], Callable[[], None]] | None = None
         """Set if the next iterator stands for workers that were running, and so drew no seed."""
         self._rewinds: list[Callable[[], None]] = []
-        self.seeds: Seeds = {}
-        self._began: Seeds = {}
-        self._recent: collections.deque[tuple[int, Seeds]]
-        self._recent = collections.deque(maxlen=self.workers + 8)
-        self._received = 0
 
     @classmethod
     def of(cls, loader: Any) -> "Indices":
@@ -63,10 +103,6 @@ class Indices:
     def fits(loader: Any) -> bool:
         return getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
 
-    def seeds_before(self, batch: int) -> Seeds:
-        """`batch` is the first of the pass, or among the last few."""
-        return dict(self._recent).get(batch, self.seeds) if batch else self._began
-
     def __len__(self) -> int:
         return len(self._sampler)
 
@@ -74,8 +110,7 @@ class Indices:
         if self._rewinds:
             self._rewinds.pop()()
         self.drawn = self.checksum = 0
-        self._received, self._began = self.skip, self.seeds
-        self._recent.clear()
+        self.workers.begin(self.skip)
         return self._draw(iter(self._sampler))
 
     def _draw(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -87,39 +122,17 @@ class Indices:
                 self.checksum = zlib.crc32(numbers, self.checksum)
             if self.drawn == 1:
                 if self.first not in (None, self.checksum):
-                    skip = self._received = 0
+                    skip = self.workers.received = 0
                 self.first = self.checksum
             if self.drawn > skip:
                 yield batch
 
     def _make_iterator(self) -> Any:
         loader: Any = self._loader()
-        changes: dict[str, Any] = {"batch_sampler" if loader._auto_collation else "sampler": self}
-        if self.workers:
-            carrier = _Carrier(loader, self.seeds)
-            changes |= {"collate_fn": carrier.collate, "worker_init_fn": carrier.begin}
         rewind, self.rewind = self.rewind, None
         self._rewinds = [rewind(), lambda: None] if rewind else []  # Torch begins twice.
-        fields = vars(loader)
-        own = {name: fields[name] for name in changes}
-        try:
-            fields.update(changes)
-            iterator = DataLoader._get_iterator(loader)
-        finally:
-            fields.update(own)
-        if self.workers:  # Weakly, since the workers end when the iterator is dropped.
-            vars(iterator)["_next_data"] = functools.partial(self._receive, weakref.ref(iterator))
-        return iterator
-
-    def _receive(self, reference: Callable[[], Any]) -> Any:
-        iterator = reference()
-        batch, worker, drawn = type(iterator)._next_data(iterator)
-        self._recent.append((self._received, self.seeds))
-        self._received += 1
-        if drawn:
-            states = self.seeds.get(worker, {}) | {k: pickle.loads(v) for k, v in drawn.items()}
-            self.seeds = self.seeds | {worker: states}
-        return batch
+        name = "batch_sampler" if loader._auto_collation else "sampler"
+        return self.workers.start(loader, {name: self})
 
 
 class _Carrier:

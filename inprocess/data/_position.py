@@ -86,7 +86,10 @@ class Position:
             running = after["workers"]
             self._set_workers(running, after["seeds"])
         for number, indices in self._indices.items():
-            indices.first, indices.seeds = None, indices.seeds if running[number] else {}
+            indices.first, indices.workers.seeds = (
+                None,
+                indices.workers.seeds if running[number] else {},
+            )
         self._pass = self._new_pass(running)
         self._start(start, self._skipped(skip))
         self._advance(skip)
@@ -94,7 +97,7 @@ class Position:
     def between(self) -> dict[str, Any]:
         """What the loaders' next pass would go on from."""
         running = [has_workers(_base(loader)) for loader in self._loaders]
-        seeds = {n: indices.seeds for n, indices in self._indices.items() if running[n]}
+        seeds = {n: indices.workers.seeds for n, indices in self._indices.items() if running[n]}
         return {"own": self._note_own(), "workers": running, "seeds": seeds}
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,7 +191,7 @@ class Position:
 
     def state_dict(self) -> dict[str, Any]:
         skipped = self._skipped(self.taken)
-        seeds = {n: indices.seeds_before(skipped) for n, indices in self._indices.items()}
+        seeds = {n: indices.workers.seeds_before(skipped) for n, indices in self._indices.items()}
         return self._pass | {"order": self._order(), "firsts": self._opening()[0], "seeds": seeds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -217,7 +220,7 @@ class Position:
     def _set_workers(self, running: list[bool], seeds: dict[int, Any]) -> None:
         for number, loader in enumerate(map(_base, self._loaders)):
             if (indices := self._indices.get(number)) is not None:
-                loader._iterator, indices.seeds = None, seeds.get(number, {})
+                loader._iterator, indices.workers.seeds = None, seeds.get(number, {})
                 indices.rewind = self._rewinder if running[number] else None
             elif running[number] and not has_workers(loader):
                 iter(loader)
@@ -229,7 +232,7 @@ class Position:
         if len(self._followed) != 1 or not self._indices or self._indices[0].is_stream:
             return 0
         spared = max(count - LOADED, 0)
-        return spared - spared % max(self._indices[0].workers, 1)
+        return spared - spared % self._indices[0].round
 
     def _start(self, start: _Start, skipped: int) -> None:
         for indices in self._indices.values():

@@ -18,6 +18,7 @@ import torch
 from torch.utils import data
 
 from inprocess._torch.generators import undrawn
+from inprocess.data._indices import Workers
 from inprocess.exception import RestartAbort
 
 _MODULE = "torchdata.stateful_dataloader.stateful_dataloader"
@@ -58,6 +59,18 @@ class Unread:
             vars(self._loader).update(self._built.get(self._loader, {}))
 
 
+class _Starter:
+    """Makes a `StatefulDataLoader`'s iterators. Only a resumed one's workers begin in mid-pass."""
+
+    def __init__(self, loader: Callable[[], Any], workers: Workers) -> None:
+        self._loader, self._workers = loader, workers
+
+    def __call__(self) -> Any:
+        if (loader := self._loader()).next_iter_state is None:
+            self._workers.seeds = {}
+        return self._workers.start(loader, {})
+
+
 class Supplement:
     """What a `StatefulDataLoader`'s own state lacks. It is loaded after that state."""
 
@@ -71,6 +84,8 @@ class Supplement:
         iterator = None if loader._initial_iter_for_state_dict else loader._iterator
         self._early = iterator if iterator is not None and not iterator._num_yielded else None
         self._loaded: dict[str, Any] = {}
+        self._workers = Workers(loader.num_workers)
+        self._follow_workers()
 
     def problem(self) -> str | None:
         """Why a restart would give other samples, if that can be told by now."""
@@ -96,20 +111,30 @@ class Supplement:
 
     def state_dict(self) -> dict[str, Any]:
         states = {key: generator.get_state() for key, generator in self._generators().items()}
-        return {"epoch": self._sampler_epoch(), **states}
+        seeds = {"workers": [self._workers.seeds]} if self._workers.seeds else {}
+        return {"epoch": self._sampler_epoch(), **states, **seeds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set_generators(state)
         self._loaded = state
         if state["epoch"] is not None:
             self._sampler.set_epoch(state["epoch"])
-        vars(self._loader).pop("_get_iterator", None)
+        self._workers.seeds = state.get("workers", [{}])[0]
+        self._follow_workers()
         if self._loader.next_iter_state is not None:
             self._loader._get_iterator = self._resume
 
+    def _follow_workers(self) -> None:
+        """Of a stream, torchdata may read the start again, and draw as it did."""
+        loader = self._loader
+        vars(loader).pop("_get_iterator", None)
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
+        if loader.num_workers and not is_stream and loader.snapshot_every_n_steps == 1:
+            loader._get_iterator = _Starter(weakref.ref(loader), self._workers)
+
     def _resume(self) -> Any:
         """Makes the first iterator after a restore, which stands for one that existed already."""
-        del self._loader._get_iterator
+        self._follow_workers()
         before = self.state_dict()
         iterator = undrawn(self._loader._get_iterator)
         iterator._finished = iterator._finished or self._has_moved_on(iterator)

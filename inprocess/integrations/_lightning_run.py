@@ -90,10 +90,11 @@ class Run:
         for holder in filter(
             None, [trainer.precision_plugin, trainer.datamodule, *trainer.callbacks]
         ):
-            state.add_part(type(holder).__name__, *_accessors(holder))
+            varies = isinstance(holder, callbacks.ModelCheckpoint | callbacks.Timer)
+            state.add_part(type(holder).__name__, *_accessors(holder), varies=varies)
         for callback in trainer.callbacks:
             state.add_modules_of(callback, module)
-        state.add_part("position", self._data.state_dict, self._data.load_state_dict)
+        state.add_part("position", self._data.state_dict, self._data.load_state_dict, varies=True)
         state.add_part("loops", self._read_loops, self._write_loops)
         state.add_part(
             "metrics", lambda: metrics.read(trainer), lambda s: metrics.write(trainer, s)

@@ -34,10 +34,10 @@ class _Part:
     keeps_position = True
 
     def __init__(
-        self, read: Callable[[], Any], write: Callable[[Any], object], is_log: bool
+        self, read: Callable[[], Any], write: Callable[[Any], object], varies: bool
     ) -> None:
-        """One that `is_log` may differ between two runs that train alike."""
-        self.is_log = is_log
+        """One that `varies` holds clocks, paths or unused generators, which no two runs share."""
+        self.varies = varies
         self._read, self._write, self._loaded, self.is_live = read, write, None, False
 
     def state_dict(self) -> Any:
@@ -82,9 +82,9 @@ class TrainerState:
         name: str,
         read: Callable[[], Any],
         write: Callable[[Any], object],
-        is_log: bool = False,
+        varies: bool = False,
     ) -> None:
-        self.add(name, _Part(read, write, is_log))
+        self.add(name, _Part(read, write, varies))
 
     def add_modules_of(self, callback: object, model: nn.Module) -> None:
         """A callback may hold a model of its own, such as an average."""

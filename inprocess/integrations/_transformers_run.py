@@ -112,9 +112,11 @@ class Run:
             state.add("reference", trainer.ref_model)
         if trainer.accelerator.scaler is not None:
             state.add("scaler", trainer.accelerator.scaler)
-        state.add_part("position", self._position.state_dict, self._position.load_state_dict)
+        state.add_part(
+            "position", self._position.state_dict, self._position.load_state_dict, varies=True
+        )
         state.add_part("step", self._step.copy, self._step.update)
-        state.add_part("history", self._read_history, self._write_history, is_log=True)
+        state.add_part("history", self._read_history, self._write_history, varies=True)
         self._add_attributes("counters", lambda: trainer.state, _SAME_ON_ALL_RANKS)
         self._add_attributes("results", lambda: trainer.state, _RESULTS)
         self._add_attributes("totals", lambda: trainer, _TOTALS)

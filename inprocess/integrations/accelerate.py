@@ -51,7 +51,9 @@ class Loader:
     def __init__(self, loader: Any, state: TrainerState) -> None:
         self._loader, self._state, self._position = loader, state, Position(state.call.ping)
         self._position.follow([loader])
-        state.add_part("position", self._position.state_dict, self._position.load_state_dict)
+        state.add_part(
+            "position", self._position.state_dict, self._position.load_state_dict, varies=True
+        )
         self._epoch: int | None = None
         self._may_read = False
         state.add_part("epoch", lambda: self._epoch, lambda epoch: setattr(self, "_epoch", epoch))

@@ -110,7 +110,7 @@ class Loop:
     """A layer scales its input by a running mean that is in no `state_dict`."""
     prunes: bool = False
     loader_kind: str = "stateful"
-    """Or a plain one that augments its samples: "given", "ungiven", or "skipped" by the loop."""
+    """Or a plain one: "given", "ungiven", or "skipped" by the loop."""
     sampler: str = "distributed"
     workers: int = 0
     persistent: bool = False
@@ -186,7 +186,7 @@ class Loop:
             order["generator"] = torch.Generator().manual_seed(dist.get_rank())
         order |= {"num_workers": self.workers, "persistent_workers": self.persistent}
         if is_stateful:
-            return StatefulDataLoader(data, 2, **order)
+            return StatefulDataLoader(Augmented(data), 2, **order)
         return DataLoader(Augmented(data), 2, **order)
 
     def batches(self, loader, memory):

@@ -163,7 +163,7 @@ def small(me, call, **options):
     )
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_checkpoint_of_each_format_still_opens(run, folder, version):
     shutil.copytree(Path(__file__).with_name(f"format-{version}"), folder)
     start, seen, values = run(lambda *args: small(*args, checkpoint_dir=folder), 1).returned[0]
@@ -175,12 +175,12 @@ def test_checkpoint_of_each_format_still_opens(run, folder, version):
 def test_checkpoint_that_cannot_be_read_ends_the_job(run, folder, damage):
     shutil.copytree(Path(__file__).with_name("format-1"), folder)
     if damage == "version":
-        (folder / "step-2/inprocess.json").write_text(json.dumps({"version": 3}))
+        (folder / "step-2/inprocess.json").write_text(json.dumps({"version": 4}))
     else:
         (folder / "step-2/__0_0.distcp").write_bytes(b"")
     error = run(lambda *args: small(*args, checkpoint_dir=folder), 1).raised[0]
     assert f"Cannot read the checkpoint {folder}/step-2" in error
-    assert damage == "data" or "its format is version 3; this release reads 1 to 2" in error
+    assert damage == "data" or "its format is version 4; this release reads 1 to 3" in error
 
 
 def test_directory_that_is_not_shared_is_refused(run, folder):

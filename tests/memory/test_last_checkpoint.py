@@ -111,10 +111,7 @@ def test_signal_that_reaches_the_loaders_workers_too(run, folder):
 
 
 def test_state_that_is_not_finite_is_not_written(run, folder):
-    job = run(
-        simple(folder, lambda me, model, step: model.bias.data.fill_(torch.nan)),
-        1
-    )
+    job = run(simple(folder, lambda me, model, step: model.bias.data.fill_(torch.nan)), 1)
     assert "no last checkpoint is written: model.bias is not finite" in job.output()
     assert not os.listdir(folder)
 

@@ -45,6 +45,28 @@ def deepspeed():
     accelerator.is_fp16_supported = lambda: True  # Torch emulates it on any CPU.
 
 
+def accelerate_with_deepspeed():
+    """With no accelerator, it takes a job that does not ask for the CPU to have one rank."""
+    from accelerate import DistributedType, PartialState
+
+    deepspeed()
+    PartialState._prepare_backend = lambda *args: ("gloo", DistributedType.MULTI_CPU)
+
+
+def accelerate_with_fsdp():
+    """It offers FSDP only on accelerators."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState
+
+    def initialize(state, *args, fsdp_plugin=None, **kwargs):
+        usual(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    usual = getattr(AcceleratorState.__init__, "usual", AcceleratorState.__init__)
+    initialize.usual, AcceleratorState.__init__ = usual, initialize
+
+
 class CudaIsTheCpu(TorchFunctionMode):
     @classmethod
     def around(cls, function):

@@ -60,7 +60,7 @@ def test_transformers_loses_no_step_and_keeps_its_directory_and_its_best_model(t
 
 def test_output_that_is_named_after_the_time_stays_where_it_was(tmp_path):
     compare(tmp_path, "dated", exact=False)
-    saved = list(tmp_path.glob("faulty/out-*/checkpoint-*"))
+    saved = [path.parent for path in tmp_path.glob("faulty/out-*/checkpoint-*/trainer_state.json")]
     assert len(saved) == 3 and len({path.parent for path in saved}) == 1
 
 
@@ -93,9 +93,9 @@ def test_option_turns_it_off(tmp_path):
     assert "attached" not in output and min(redone) == 0
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_transformers_on_deepspeed(tmp_path, stage):
-    output, redone = compare(tmp_path, f"zero{stage}", path=[stacks()])
+@pytest.mark.parametrize("sharding", ["zero2", "zero3", "fsdp1", "fsdp2"])
+def test_transformers_with_shards(tmp_path, sharding):
+    output, redone = compare(tmp_path, sharding, path=[stacks()])
     assert "is attached" in output and "own checkpoints" not in output
     assert len(redone) <= 4  # A shard's last copy may be under way.
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from tests.stacks import on_cpus
+
 STEPS = 12
 HABITS, RANK = set(sys.argv[1:]), int(os.environ["RANK"])
 DATA = torch.randn(16, 4, generator=torch.Generator().manual_seed(1))
@@ -36,7 +38,8 @@ def report(step):
 
 
 def finish(model, **more):
-    weights = [getattr(p, "full_tensor", p.detach)().tolist() for p in model.parameters()]
+    own = [getattr(p, "ds_tensor", p) for p in model.parameters()]
+    weights = [getattr(p, "full_tensor", p.detach)().tolist() for p in own]
     if not RANK:
         Path("result.json").write_text(json.dumps({"weights": weights, **more}))
 
@@ -63,11 +66,12 @@ def transformers():
 
     options = {}
     for stage in (int(habit[-1]) for habit in HABITS if habit.startswith("zero")):
-        from tests.stacks import on_cpus
-
-        on_cpus.deepspeed()
+        on_cpus.accelerate_with_deepspeed()
         auto = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto")
         options["deepspeed"] = auto | {"zero_optimization": {"stage": stage}}
+    for version in (int(habit[-1]) for habit in HABITS if habit.startswith("fsdp")):
+        on_cpus.accelerate_with_fsdp()
+        options |= {"fsdp": True, "fsdp_config": {"version": version}, "save_strategy": "no"}
     if "best" in HABITS:
         options |= {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 4}
     args = hf.TrainingArguments(

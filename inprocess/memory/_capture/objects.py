@@ -146,7 +146,7 @@ class Objects:
         """The state, but for what may hold a clock or an address, and so differs between runs."""
         found = self.leaves()
         logs = {
-            name for name, thing in self.given.items() if getattr(thing, "is_log", False) is True
+            name for name, thing in self.given.items() if getattr(thing, "varies", False) is True
         }
         others = {p: v for p, v in found.others.items() if p[0] not in _OPTIONAL | logs}
         return Leaves(found.weights, others)
