@@ -7,6 +7,7 @@ ever has without using any, it is skipping: it gets fillers, and the due batch a
 
 import inspect
 import linecache
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +64,9 @@ class _Feed:
         self.loader = weakref.ref(loader)
         self.problem = ""
         """Why it could not be put back."""
-        self.ended, self.is_resumed, self.has_fed = False, False, False
+        self.ended = self.is_resumed = self.has_fed = False
+        self.is_cached = False
+        """Whether the loop keeps its batches, and goes on with those after its end."""
         self._steps: list[int] = []
         """How many batches each of its first two steps took."""
         self._taken = self._uses = self._run = self._lead = 0
@@ -90,7 +93,7 @@ class _Feed:
     def record(self) -> _Record:
         record = {"now": self.position.between(), "usual": self.pace.usual}
         ahead = self._measured()
-        if not self.is_open or not self.position.taken:
+        if not (self.is_open or self.is_cached) or not self.position.taken:
             return record | {"pace": [ahead, self.pace.run]}
         guess = min(self._lead - 1, self._taken - self._uses) if self._uses else 0
         held = ahead if ahead is not None else guess if 0 < guess <= LOADED else 0
@@ -203,7 +206,9 @@ class Feeds:
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._early: weakref.WeakSet[Any] = weakref.WeakSet()
         """The iterators that were made before `remember`."""
-        self._early_due: list[int] = []
+        self._early_first = 0
+        """How many batches those had given by the first commit at which they had given any."""
+        self._early_feeds = self._checks_early = False
         self._told: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches: Patches | None = None
         self._sees_uses = False
@@ -221,14 +226,22 @@ class Feeds:
         self._feeds, self._claims, self._rewinds = {}, {}, {}
 
     def state_dict(self) -> dict[str, Any]:
-        self._feeds = {key: feed for key, feed in self._feeds.items() if feed.loader() is not None}
+        self._feeds = {
+            key: feed
+            for key, feed in self._feeds.items()
+            if feed.is_cached or feed.loader() is not None
+        }
         records = {key: feed.record() for key, feed in self._feeds.items()}
         state: dict[str, Any] = {key: [each] for key, each in (records | self._pending).items()}
-        early = sorted(iterator._num_yielded for iterator in self._early)
-        return state | ({"": early} if early else {})
+        given = self._given_early()
+        first = self._early_first = self._early_first or given
+        self._early_feeds |= given > first
+        is_alone = not any(feed.has_fed for feed in self._feeds.values())
+        return state | ({"": [first]} if self._early_feeds or (first and is_alone) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._early_due = state.get("", [])
+        self._early_first = state.get("", [0])[0]
+        self._early_feeds = self._checks_early = "" in state
         self._pending = {key: record[0] for key, record in state.items() if key}
 
     def updating(self) -> None:
@@ -236,8 +249,8 @@ class Feeds:
         self._used(by_backward=False)
         if self._pending:
             self._check_unclaimed()
-        due, self._early_due = self._early_due, []
-        if due and any(iterator._num_yielded <= due[0] for iterator in self._early):
+        checks, self._checks_early = self._checks_early, False
+        if checks and 0 < self._given_early() <= self._early_first:
             raise RestartAbort(
                 "A DataLoader is read through an iterator that was made before remember(), so the "
                 "resumed step got other samples than it had. Make the iterator afterwards."
@@ -248,6 +261,9 @@ class Feeds:
     def committed(self) -> None:
         for feed in self._feeds.values():
             feed.committed()
+
+    def _given_early(self) -> int:
+        return sum(iterator._num_yielded for iterator in self._early)
 
     def _iterate(self, start: Any, loader: Any, args: Any, kwargs: Any) -> Any:
         def begin() -> Any:
@@ -267,6 +283,8 @@ class Feeds:
             feed.problem = "is read by another thread"
         if loader.num_workers and not getattr(loader, "in_order", True):
             feed.problem = "has in_order=False"
+        if re.search(r"\bcycle\(", key):
+            feed.problem, feed.is_cached = "is read by itertools.cycle, and not by a loop", True
         if self._is_pending(key, source):
             self._resume(key, feed, batches, begin)
         else:
@@ -338,7 +356,8 @@ class Feeds:
             position.begin(start, after=record["now"] if held is None else None)
 
         is_cut = due == record["usual"] and not self._repeats_epoch(feed, epochs)
-        if is_later or is_cut or (held is None and position.is_through(record["pass"])):
+        is_over = is_later or is_cut or (held is None and position.is_through(record["pass"]))
+        if is_over and not feed.is_cached:
             begin_anew()
             return
         if held is None:
@@ -420,11 +439,7 @@ class Feeds:
             is_free = self._loop.owned().isdisjoint([id(iterator), id(iterator._dataset)])
             if is_plain and is_free and not is_ours and torch.is_grad_enabled():
                 self._early.add(iterator)
-        try:
-            return take()
-        except StopIteration:
-            self._early.discard(iterator)
-            raise
+        return take()
 
     def _set_epoch(self, set_epoch: Any, sampler: Any, args: Any, kwargs: Any) -> Any:
         self._told.add(sampler)

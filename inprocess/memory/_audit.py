@@ -9,12 +9,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from inprocess._torch import optimizers, tensors
 from inprocess.exception import RestartAbort
+from inprocess.memory._capture.hidden import HIDDEN
 from inprocess.memory._capture.leaves import Leaves
 from inprocess.memory._capture.objects import Objects
-from inprocess.memory._capture.records import Path, dotted
+from inprocess.memory._capture.records import LocalState, Path, dotted
 from inprocess.memory._capture.snapshot import Watch
 
 _FIRST_STEPS, _THEN_EVERY = 3, 100
+_MUCH = 1 << 24
 
 _log = logging.getLogger("inprocess")
 
@@ -49,7 +51,14 @@ class Audit:
                 "the state. Change them before commit(), or pass snapshot=True to remember()",
             )
 
-    def committed(self, found: Leaves) -> None:
+    def committed(self, found: Leaves, local_state: LocalState) -> None:
+        for path, data in local_state.items():
+            if len(data) > _MUCH and path[0] == HIDDEN:
+                self._warn(
+                    "large",
+                    f"{dotted(path[1:])} changes and holds {len(data) >> 20} MiB, which is copied "
+                    "at every step. If a restart may lose it, list it in `not_remembered`",
+                )
         if (count := len(found.weights) + len(found.others)) != self._count:
             self._check_additions(found)
             self._check_loaders()

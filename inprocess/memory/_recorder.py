@@ -219,7 +219,7 @@ class Recorder:
         self._record(due)
         self._cache.committed, self._window.updating, self._updates = step, False, 0
         if self._restores:
-            self._audit.committed(self._capturer.leaves)
+            self._audit.committed(self._capturer.leaves, self._snapshot.metadata.local_state or {})
         saves = self._saver.is_due(step)
         compares = step in _SURVEYED or self._drift.is_due(step, saves)
         if (compares or self._survey_is_due) and self._survey(may_differ=False, trained=True):

@@ -134,6 +134,14 @@ def test_loop_that_takes_two_batches_for_a_step_is_not_taken_to_skip(tmp_path):
     check(tmp_path, takes_pairs, LOADERS["shuffled"], cuts=[2, 3, 5])
 
 
+def test_cycle_that_the_loop_skips_through_is_left_alone(tmp_path):
+    def loop(loader, memory):
+        return itertools.islice(itertools.cycle(loader), memory.step, 11)
+
+    make = lambda: data.DataLoader(torch.arange(4.0), generator=torch.Generator())  # noqa: E731
+    check(tmp_path, loop, make, cuts=[2, 4, 7])
+
+
 def test_sampler_that_begins_further_on_is_not_skipped_twice(tmp_path):
     class From(data.Sampler):
         start = 0
@@ -196,6 +204,7 @@ def early():
     ("make", "loop", "text"),
     [
         (unrepeatable, lambda loader, memory: loader, "begins with another batch"),
+        (LOADERS["shuffled"], lambda loader, memory: itertools.cycle(loader), "itertools.cycle"),
         (early, lambda batches, memory: batches, r"made before remember\(\)"),
         (
             LOADERS["distributed"],
@@ -205,7 +214,7 @@ def early():
     ],
 )
 def test_no_update_is_made_from_other_samples(tmp_path, make, loop, text):
-    launch(tmp_path, loop, make, cut=7 if "epoch" in text else 3)
+    launch(tmp_path, loop, make, cut=7 if "epoch" in text or "cycle" in text else 3)
     with pytest.raises(RestartAbort, match=text):
         launch(tmp_path, loop, make)
 

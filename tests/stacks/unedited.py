@@ -71,7 +71,12 @@ def transformers():
         options["deepspeed"] = auto | {"zero_optimization": {"stage": stage}}
     for version in (int(habit[-1]) for habit in HABITS if habit.startswith("fsdp")):
         on_cpus.accelerate_with_fsdp()
-        options |= {"fsdp": True, "fsdp_config": {"version": version}, "save_strategy": "no"}
+        config = dict.fromkeys(["sync_module_states", "cpu_ram_efficient_loading"], False)
+        options |= {
+            "fsdp": True,
+            "fsdp_config": config | {"version": version},
+            "save_strategy": "no",
+        }
     if "best" in HABITS:
         options |= {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 4}
     args = hf.TrainingArguments(

@@ -33,7 +33,7 @@ _AS_TEXT: dict[str, Any] = {
 }
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = dict, collections.OrderedDict, collections.Counter, collections.defaultdict
-_SMALLEST_ADDRESS = 1 << 20
+_SMALLEST_ADDRESS, _DEEPEST = 1 << 20, 32
 
 
 class Handle(Exception):
@@ -72,7 +72,7 @@ class Describer:
             return value
         if name := self._name_of(value):
             return "named", name
-        if id(value) in self._open:
+        if id(value) in self._open or len(self._open) > _DEEPEST:
             raise Handle
         self._open.add(id(value))
         self._next += 1
