@@ -72,6 +72,11 @@ def is_freed(tensor: Tensor) -> bool:
     return is_dense(inner) and inner.numel() > 0 and not inner.untyped_storage().nbytes()
 
 
+def is_managed(tensor: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed's stage 3 swaps its memory in and out."""
+    return hasattr(tensor, "ds_tensor") or hasattr(tensor, "_is_flat_param")
+
+
 def mark(tensor: Tensor) -> object:
     """Changes when it is written or given other memory, unless that is through `.data`."""
     inner = block(tensor)

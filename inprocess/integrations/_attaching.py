@@ -9,12 +9,12 @@ import functools
 import inspect
 import logging
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from inprocess import _text
+from inprocess._os import introspection
 from inprocess._torch.patches import Patches
 from inprocess.call import CallWrapper
 from inprocess.exception import RestartAbort
@@ -114,8 +114,10 @@ class Attaching:
 
     def _torchtitan(self, load: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         """Run with `-m`, its trainer's class is one of `__main__`. This begins its `train`."""
-        trainer = getattr(sys._getframe(2), "f_locals", {}).get("self")
-        if hasattr(trainer, "batch_generator") and self._is_ours(int(os.environ["WORLD_SIZE"])):
+        callers = introspection.callers(inspect.currentframe(), most=6)[1:]
+        owners = (introspection.variables(frame).get("self") for frame in callers)
+        trainer = next((each for each in owners if hasattr(each, "batch_generator")), None)
+        if trainer and not self._count and self._is_ours(int(os.environ["WORLD_SIZE"])):
             from inprocess.integrations._torchtitan_run import Run
 
             Run(trainer, self._guest(trainer))

@@ -62,6 +62,7 @@ def accelerate_with_fsdp():
         usual(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            state.device = torch.device("cpu")
 
     usual = getattr(AcceleratorState.__init__, "usual", AcceleratorState.__init__)
     initialize.usual, AcceleratorState.__init__ = usual, initialize

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 import inprocess
+from inprocess._torch.patches import Patches
+from inprocess.integrations._attaching import Attaching
 from tests.harness import die, throw
 from tests.stacks import on_cpus
 from tests.stacks.course import (
@@ -107,10 +109,12 @@ def shares(step, count=2):
     return rows.float().chunk(count)
 
 
+@pytest.mark.parametrize("way", ["recipe", "attached"])
 @isolated
-def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs):
+def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs, way):
     installed("torchtitan")
     from tokenizers import Tokenizer, models, pre_tokenizers
+    from torchtitan import train
     from torchtitan.config import ConfigManager
     from torchtitan.models import llama3
     from torchtitan.train import Trainer
@@ -142,7 +146,18 @@ def test_torchtitan_with_fsdp2_and_tensor_parallelism(jobs):
             --parallelism.data_parallel_shard_degree 2 --metrics.log_freq 1
         """.split()
         ConfigManager.parse_args.__defaults__ = (sys.argv[1:],)  # It read them at its import.
-        exec(recipe("torchtitan"), {"inprocess": inprocess, "__name__": "recipe"})
+        if way == "recipe":
+            exec(recipe("torchtitan"), {"inprocess": inprocess, "__name__": "recipe"})
+        else:
+            inprocess.Wrapper()(attached)()
+
+    def attached():
+        """As under `--wrap`."""
+        Attaching(inprocess.current(), patches := Patches(print))
+        try:
+            train.main(Trainer)
+        finally:
+            patches.undo()
 
     compare(jobs, main, size=4)
 

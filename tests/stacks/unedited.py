@@ -1,5 +1,6 @@
 """A script for each trainer, which knows nothing of this package. Its arguments choose habits."""
 
+import gc
 import json
 import os
 import sys
@@ -144,3 +145,5 @@ def lightning():
 
 if __name__ == "__main__":
     lightning() if "lightning" in HABITS else transformers()
+    gc.collect()  # A group that is left until the exit may abort it.
+    torch.distributed.is_initialized() and torch.distributed.destroy_process_group()

@@ -235,7 +235,7 @@ def _tensor(value: Tensor) -> tuple[Any, ...]:
         codec.check_dense(block)
     except TypeError as error:
         raise Unkeepable(str(error), value) from None
-    if tensors.is_freed(block):
+    if tensors.is_managed(value) or tensors.is_freed(block):
         raise Handle
     if not tensors.is_distributed(value):
         learns = value.requires_grad and value.is_leaf

@@ -32,6 +32,8 @@ _CONTENTS, _LEFT_OUT = "(contents)", "not_remembered"
 _DEEPEST, _WIDEST, _LARGEST = 8, 4096, 1 << 24
 """How far the walk goes below a layer; from how many items and bytes on it looks at a sample."""
 _ABSENT = object()
+_DEEPSPEEDS = "ds_", "_original_parameters", "_external_params", "applied_pre_backward"
+"""How the attributes begin that its stage 3 puts on each layer."""
 
 
 class _Fields:
@@ -43,18 +45,22 @@ class _Fields:
         read = reach.attributes if has_slots or not hasattr(thing, "__dict__") else vars
         self.now: Any = (lambda: thing) if self._is_dict else functools.partial(read, thing)
         self.built, self.skipped = dict(self.now()), frozenset(skipped)
+        self._is_staged = isinstance(thing, nn.Module) and "ds_id" in self.built
         self.kept: dict[Any, None] = {}
         self._seen = list(self.built.values())
         self._setup: dict[Any, Any] = {}
         """What was set along with a handle, and has not changed since: that one's flags."""
         self._handles: set[Any] = set()
 
+    def watches(self, key: Any) -> bool:
+        return key not in self.skipped and not (self._is_staged and key.startswith(_DEEPSPEEDS))
+
     def look(self) -> None:
         now = self.now()
         if len(now) != len(self._seen) or not all(map(operator.is_, now.values(), self._seen)):
             self._seen = list(now.values())
             for key in [*now, *self.built]:
-                if key not in self.skipped and self._differs(key, now):
+                if self.watches(key) and self._differs(key, now):
                     self.kept.setdefault(key)
 
     def describe(self, name: str, describer: Describer, refuse: "_Refusals") -> dict[str, Any]:
@@ -343,8 +349,7 @@ def _way_out(attribute: str) -> str:
 
 def _node(thing: Any, is_open: bool) -> _Fields | _Whole | None:
     if isinstance(thing, Tensor):
-        is_managed = hasattr(thing, "ds_tensor") or hasattr(thing, "_is_flat_param")
-        return None if is_managed or tensors.is_freed(thing) else _Whole(thing)
+        return None if tensors.is_managed(thing) or tensors.is_freed(thing) else _Whole(thing)
     if _is_dict(thing):
         has_names = 0 < len(thing) <= _WIDEST and all(type(key) is str for key in thing)
         return _Fields(thing) if has_names else _Whole(thing)
@@ -365,7 +370,7 @@ def _node(thing: Any, is_open: bool) -> _Fields | _Whole | None:
 
 def _members(thing: Any, node: _Fields | _Whole | None) -> Iterator[tuple[object, Any]]:
     if isinstance(node, _Fields):
-        yield from (pair for pair in node.built.items() if pair[0] not in node.skipped)
+        yield from (pair for pair in node.built.items() if node.watches(pair[0]))
     elif _is_dict(thing) and len(thing) <= _WIDEST:
         yield from ((k if type(k) is str else n, v) for n, (k, v) in enumerate(thing.items()))
     elif isinstance(thing, list | tuple | collections.deque) and len(thing) <= _WIDEST:

@@ -35,7 +35,9 @@ class Layers:
         for name, module in given.items():
             if module not in _first_wiring:
                 _name_parts(name, module)
-            parts = *module.modules(), *module.parameters(), *module.buffers()
+            layers = list(module.modules())
+            tables = (table for each in layers for table in (each._parameters, each._buffers))
+            parts = [*layers, *(t for table in tables for t in table.values() if t is not None)]
             self._named |= {_first_names[part]: part for part in parts if part in _first_names}
         self._layers = {n: part for n, part in self._named.items() if isinstance(part, nn.Module)}
         self._names = {id(part): name for name, part in self._named.items()}
