@@ -117,7 +117,7 @@ class Position:
 
     def resume(self, start: _Start, ahead: bool = False) -> None:
         """Repeats the loaded pass. A caller that reads `ahead` takes the latest batch itself."""
-        then = self._restart(start)
+        then = self._restart(start, firsts={})
         self._advance(then["latest"]["number"] if ahead else then["taken"])
         if not ahead:
             self._check_order(then)
@@ -130,9 +130,7 @@ class Position:
         """
         settings, then = self._note_own(), self._pass
         is_same_world = then["world_size"] == _world_size()
-        for number, indices in self._indices.items():
-            indices.first = then["firsts"][number] if is_same_world else None
-        self._restart(start)
+        self._restart(start, then["firsts"] if is_same_world else {})
         batches = self._advance(self.taken + 1)
         if is_same_world and self._opening() != (then["firsts"], then.get("opening")):
             self._stray = batches
@@ -206,10 +204,12 @@ class Position:
             "began": self._note(),
         }
 
-    def _restart(self, start: _Start) -> dict[str, Any]:
+    def _restart(self, start: _Start, firsts: dict[int, int]) -> dict[str, Any]:
         """Begins the loaded pass again, as far on as it can without loading. Returns that pass."""
         then = self._pass
         self._check_lengths()
+        for number, indices in self._indices.items():
+            indices.first = firsts.get(number)
         self._set_workers(then["workers"], then.get("seeds", {}))
         self._pass = then | {"world_size": _world_size()}
         self._noted = {then["latest"]["number"]: then["latest"]}

@@ -139,8 +139,8 @@ def test_job_with_only_damaged_checkpoints_ends_and_changes_nothing(folder):
 
 def test_later_format_is_not_passed_over(folder):
     alone(counting(folder, 4))
-    rewrite(version=3)(folder / "step-4/inprocess.json")
-    with pytest.raises(RestartAbort, match="its format is version 3"):
+    rewrite(version=4)(folder / "step-4/inprocess.json")
+    with pytest.raises(RestartAbort, match="its format is version 4"):
         alone(counting(folder, 6))
 
 
