@@ -3,7 +3,7 @@ import signal
 from datetime import timedelta
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from inprocess import FaultToleranceConfig, TimeoutDumpConfig, Wrapper
@@ -66,6 +66,7 @@ def test_signals(value):
     st.sampled_from([name.upper() for name in FIELDS]),
     st.text() | st.text("0123456789.-e ms:,", max_size=8),
 )
+@example("INTERFACE", "0 '")
 def test_any_text_is_read_stably_or_refused_by_name(name, text):
     try:
         options, _ = from_environment({f"INPROCESS_{name}": text})

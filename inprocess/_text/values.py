@@ -196,7 +196,7 @@ def ports(value: object) -> tuple[int, int]:
 def text(value: object) -> str:
     if not isinstance(value, str) and not hasattr(value, "__fspath__"):
         raise ValueError("is not text.")
-    return str(value).strip().strip("'\"")
+    return str(value).strip("'\"" + "".join(filter(str.isspace, set(str(value)))))
 
 
 def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
