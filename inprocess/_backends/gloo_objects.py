@@ -179,9 +179,24 @@ def sleeps_in(task: str) -> Sleeper | None:
     for distance, word in enumerate(reversed(words), 1):
         if kind := known.get(word):
             start = futex - 8 * distance
-            size = ctypes.CDLL(None).malloc_usable_size(ctypes.c_void_p(start))
-            return Sleeper(kind, start, timeout_at) if futex < start + size else None
+            return Sleeper(kind, start, timeout_at) if futex < start + _allocated(start) else None
     return None
+
+
+def _allocated(address: int) -> int:
+    """The size of the live allocation there, or 0: a freed object leaves its first word behind.
+
+    glibc's own function trusts the word before the address, and crashes if that has been reused.
+    """
+    in_use, glibcs = (ctypes.CDLL(name).malloc_usable_size for name in (None, "libc.so.6"))
+    if bytes(in_use) != bytes(glibcs):  # jemalloc and tcmalloc look the page up instead.
+        return int(in_use(ctypes.c_void_p(address)))
+    with contextlib.suppress(OSError):
+        header = _word(address - 8)
+        size, is_mapped = header & ~7, header & 2
+        if size <= 4 * _LARGEST_OBJECT and (is_mapped or _word(address - 8 + size) & 1):
+            return size - 8
+    return 0
 
 
 def _timeout(operation: int, timespec: int) -> float:

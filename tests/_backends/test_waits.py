@@ -1,6 +1,7 @@
 """Every wait in torch that an abort must end. No rank here may be killed to end it."""
 
 import asyncio
+import ctypes
 import importlib
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -393,3 +395,20 @@ def test_default_socket_timeout_does_no_harm(run):
         return usual(throw)(me, call)
 
     assert run(train).completed([0, 1, 2])
+
+
+def test_remains_of_a_freed_object_are_not_taken_for_it():
+    libc, memory = ctypes.CDLL(None), (ctypes.c_uint64 * 16)()
+    memory[1], memory[2] = 0x4141414141414140, next(iter(gloo_objects.vtables()))
+    semaphore = ctypes.byref(memory, 64)
+    libc.sem_init(semaphore, 0, 0)
+    thread = threading.Thread(target=libc.sem_wait, args=[semaphore])
+    thread.start()
+    try:
+        call = Path(f"/proc/self/task/{thread.native_id}/syscall")
+        while hex(ctypes.addressof(memory) + 64) not in call.read_text():
+            time.sleep(0.01)
+        assert gloo_objects.sleeps_in(str(thread.native_id)) is None
+    finally:
+        libc.sem_post(semaphore)
+        thread.join()
