@@ -1,7 +1,6 @@
 """For the transformers `Trainer`: memory, a callback, and the checkpoint that is safe to load."""
 
 import logging
-import math
 import os
 import re
 from pathlib import Path
@@ -11,7 +10,6 @@ import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from inprocess.call import CallWrapper
-from inprocess.exception import RestartAbort
 from inprocess.integrations._state import Hooks
 from inprocess.integrations._transformers_run import Run, is_complete
 
@@ -56,8 +54,7 @@ def _is_whole(folder: Path) -> bool:
 class ProgressCallback(TrainerCallback):
     """Pings at each batch, reports the step, and puts saves in the section "checkpoint".
 
-    It also marks a checkpoint as unfinished until every rank has written its part, and ends a job
-    that a restart would resume at another place in the data.
+    It also marks a checkpoint as unfinished until every rank has written its part.
     """
 
     def __init__(self, call: CallWrapper) -> None:
@@ -65,12 +62,6 @@ class ProgressCallback(TrainerCallback):
             raise TypeError(f"ProgressCallback takes the attempt's CallWrapper, not {call!r}.")
         self._call = call
         self._mark: Path | None = None
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self._call.last_restart and state.global_step and not args.ignore_data_skip:
-            _check_position(args, state, kwargs["train_dataloader"])
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -113,20 +104,3 @@ class ProgressCallback(TrainerCallback):
             if args.should_save and not state.is_hyper_param_search:
                 self._mark.parent.mkdir(parents=True, exist_ok=True)
                 self._mark.touch()
-
-
-def _check_position(args: TrainingArguments, state: TrainerState, loader: Any) -> None:
-    """The `Trainer` finds its place from the step alone, as if the global batch never changed."""
-    try:
-        batches = len(loader)
-    except TypeError:
-        return
-    steps = math.ceil(batches / args.gradient_accumulation_steps)
-    epochs, rest = divmod(state.global_step, steps)
-    resumed = epochs + rest * args.gradient_accumulation_steps / batches
-    if abs(resumed - (state.epoch or 0)) * steps > 0.5:
-        raise RestartAbort(
-            f"step {state.global_step} was saved at epoch {state.epoch:.3g}, and on "
-            f"{args.world_size} ranks the Trainer would resume at epoch {resumed:.3g}. Keep the "
-            "global batch: divide it by WORLD_SIZE for per_device_train_batch_size, or use spares"
-        )
