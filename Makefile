@@ -16,7 +16,7 @@ test: .venv/installed
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m compileall -q inprocess  # Once, and not in each interpreter that a test starts.
 	$(ON_STAND_IN) -k 'not (True or other_ways or die-left1 or fault_free)'
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 test-nccl: .venv/installed
 	$(ON_STAND_IN) -m ''

@@ -94,7 +94,10 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param(n, marks=pytest.mark.soak if n == "two agents" else ()) for n in LAUNCHERS],
+)
 def test_job_loses_rank_0_to_sigkill_and_exits_0(start, launcher):
     line, needs, per_node = LAUNCHERS[launcher]
     process = start(line, victims=[0], final_size=3, needs=needs)

@@ -194,6 +194,7 @@ def test_demo_learns_through_three_faults(launch):
     assert re.findall(r"from step (\d+)", output) == ["0", "20", "40", "60"]
 
 
+@pytest.mark.soak
 def test_serving_example_answers_every_request_and_loads_each_shard_once(launch):
     script = (ROOT / "examples/serve_tp.py").read_text()
     output, exit_code = finish(launch(script, "--faults", command=[*RUN, "--nproc", "4"]))

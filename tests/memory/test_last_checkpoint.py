@@ -34,7 +34,7 @@ def check_relaunch(run, training, folder, size, step):
     assert_close(results(job), expected(run, training, size), tolerance=0)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
 def test_same_exception_three_times(run, folder, kind):
     training = Training(kind, noisy=True)
     faults = (Fault("forward", always, attempt=n, peers=1) for n in range(9))
@@ -44,7 +44,7 @@ def test_same_exception_three_times(run, folder, kind):
     check_relaunch(run, training, folder, 2, step=3)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.soak), "fsdp"])
 def test_too_few_ranks_leave_the_lost_ranks_state_too(run, folder, kind):
     def strike():
         time.sleep(0.5)  # Its last copy is on its way.

@@ -139,14 +139,18 @@ def test_minority_that_holds_every_active_rank_stops_whatever_it_declared(start,
     assert all("quorum" in job.output(rank) for rank in (0, 1))
 
 
-@pytest.mark.parametrize(("senders", "receivers"), [([0], [1, 2]), ([0, 1], [2])])
+@pytest.mark.parametrize(
+    ("senders", "receivers"), [([0], [1, 2]), pytest.param([0, 1], [2], marks=pytest.mark.soak)]
+)
 def test_one_direction_is_cut(start, hosts, senders, receivers):
     job = start([0, 1, 2])
     hosts.block(senders, receivers)
     assert goes_on_with(job, max(senders, receivers, key=len))
 
 
-@pytest.mark.parametrize("action", ["reject", "reject with tcp reset"])
+@pytest.mark.parametrize(
+    "action", [pytest.param("reject", marks=pytest.mark.soak), "reject with tcp reset"]
+)
 def test_firewall_that_rejects_is_no_proof_of_death(start, hosts, action):
     job = start([0, 1, 2], ipv6=action == "reject")
     hosts.split([0], action)
@@ -176,7 +180,7 @@ def test_rank_that_returns_after_eviction_runs_nothing_and_ends_nothing(start, h
     assert job.events("ran")[-1]["t"] < job.events("healed")[0]["t"]
 
 
-@pytest.mark.parametrize("host", [0, 2])
+@pytest.mark.parametrize("host", [0, pytest.param(2, marks=pytest.mark.soak)])
 def test_host_that_is_still_answered_when_it_is_taken_for_silent_is_waited_out(start, hosts, host):
     def train(me, call):
         if (me.rank, call.iteration) == (host, 0):

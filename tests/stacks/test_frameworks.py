@@ -178,7 +178,7 @@ IMPORTS = {
 def cases():
     for stack in IMPORTS:
         for way in ("all", "same", "spare", "smaller", "twenty"):
-            usual = way == "all" and stack in (trainer, lightning, fabric)
+            usual = way == "all" and stack in (trainer, lightning)
             if stack is not plain_lightning or way in ("same", "spare", "twenty"):
                 yield pytest.param(stack, way, marks=() if usual else pytest.mark.soak)
 
