@@ -143,7 +143,7 @@ def test_strangers_do_no_harm(jobs):
             for junk in (
                 os.urandom(999),
                 b"GET / HTTP/1.1\r\n\r\n",
-                b"inprocess/1 another job 0 mail\n",
+                b"inprocess/2 another job 0 mail\n",
             ):
                 assert is_dropped(connect(port, junk))
         bad = [
@@ -154,8 +154,8 @@ def test_strangers_do_no_harm(jobs):
         ]
         stale = [m.Fault(), m.Quit("now"), m.Join(peer, {}, 9, 9, True, {}, {2: m.Loss("died")})]
         for nonce, mail in enumerate([*bad, *(msgspec.json.encode(s) + b"\n" for s in stale)]):
-            connect(ports[0], b"inprocess/1 the job %d lifeline\n" % nonce)
-            sock = connect(ports[0], b"inprocess/1 the job %d mail\n" % nonce)
+            connect(ports[0], b"inprocess/2 the job %d lifeline\n" % nonce)
+            sock = connect(ports[0], b"inprocess/2 the job %d mail\n" % nonce)
             assert b"Offer" in sock.recv(4096)
             with contextlib.suppress(ConnectionError):
                 sock.sendall(mail)

@@ -17,7 +17,7 @@ from inprocess._launch.variables import MOST_RANKS
 from inprocess._membership.protocol.health import Entry
 from inprocess.rank_assignment._chain import Keys
 
-VERSION = 1
+VERSION = 2
 LONGEST_IDLE = 1e9  # JSON has no infinity.
 
 Break = Literal["closed", "reset", "silent"]
