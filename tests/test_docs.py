@@ -132,7 +132,7 @@ def test_batch_script_is_the_one_that_is_tested():
 
 
 def pictures():
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spares", "migration"))
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("policies", "migration"))
     text = re.sub(r"  NVIDIA's: .*\n", "", text)
     for policy, lines in re.findall(r"^(\S.*)\n((?:  .*  ->  .*\n)+)", text, re.MULTILINE):
         for line in lines.splitlines():
