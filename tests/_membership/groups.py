@@ -71,18 +71,18 @@ class Groups(World):
         key = plan.group, plan.attempt
         if self.rosters.setdefault(key, start) != start:
             is_unknown = all(process.outcome for process in self.crews.pop(key).values())
-            assert is_unknown or self.is_past_the_limit, "two rosters for one attempt"
+            assert is_unknown, "two rosters for one attempt"
             self.rosters[key] = start
         assert plan.active_world_size == self.sizes[plan.group], "a group of another size"
         placed = self.crews.setdefault(key, {}).setdefault(plan.rank, process)
         assert placed is process, "two rosters for one attempt"
 
     def check_training(self, process):
-        if self.is_past_the_limit:
+        if not process.is_bound:
             return
         group = process.node.member.plan.group
         for other in self.processes:
-            if other.training and other.paused_at is None and other.node.member.plan.group == group:
+            if other.training and other.is_bound and other.node.member.plan.group == group:
                 assert other.training == process.training, "two rosters of a group train at once"
 
     def check_round(self, process, said):

@@ -18,6 +18,7 @@ SEEDS = {
     "minority_fails": 700,
     "hosts_one_by_one": 150,
     "coordinators_host": 300,
+    "frozen_in_a_split": 200,
     "splits_in_a_row": 300,
     "flapping": 200,
     "heavy_loss": 200,
@@ -229,6 +230,29 @@ def coordinators_host(seed, trace=False):
     if dice.random() < 0.3:
         later(replace)
     world.last_fault = world.clock.now + timing.lease
+    world.finish()
+
+
+def frozen_in_a_split(seed, trace=False):
+    """The coordinator freezes before it has noticed a split, and the ranks left with it run on."""
+    dice = random.Random(f"layout {seed}")
+    layout = [host for host in range(dice.randint(2, 6)) for _ in range(dice.randint(1, 3))]
+    timing = dice.choice([TIMING, DEFAULTS])
+    world = World(seed, layout, trace=trace, timing=timing)
+    side = [0, *dice.sample(world.hosts[1:], dice.randint(0, (len(world.hosts) - 1) // 2))]
+    world.work = lambda: 400
+    world.unwinding = lambda process: 300 if process.host in side else 0
+    world.settle()
+    world.run_for(dice.uniform(0.1, timing.beat))
+    freezes = dice.uniform(-timing.notice, timing.notice)
+    seconds = dice.choice([dice.uniform(0, 2 * timing.barrier), 300])
+    world.clock.at(world.clock.now + max(freezes, 0), world.processes[0].pause, seconds)
+    world.run_for(max(-freezes, 0))
+    if dice.random() < 0.2:
+        world.strike(dice.choice(world.processes[1:]), "kill")
+        world.run_for(0.5)
+    world.split(side, dice.choice(["drop", *SPLITS]))
+    world.last_fault = world.clock.now + 300
     world.finish()
 
 

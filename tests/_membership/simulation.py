@@ -31,7 +31,8 @@ class Process:
         self.peer = m.Peer(rank, f"host{host}", f"machine{host}", f"10.0.0.{host}", 1, 100 + rank)
         self.ends, self.backlog, self.mail_at = {}, [], {}
         self.node = self.training = self.outcome = self.paused_at = None
-        self.state = "arrived"
+        self.state, self.pauses = "arrived", []
+        self.was_frozen_with_its_leader = False
         self.sends_left = math.inf
         self.answered = self.parked = None
         self.timer = self.fence = math.inf
@@ -39,6 +40,12 @@ class Process:
     @property
     def listening(self):
         return self.outcome is None
+
+    @property
+    def is_bound(self):
+        """Whether the promise of one roster covers it now. docs/faults.md has the exception."""
+        is_unwinding_late = self.was_frozen_with_its_leader and self.node.member.stop
+        return self.paused_at is None and not is_unwinding_late
 
     def boot(self, contacts):
         world, slot, size = self.world, m.slot(self.rank), self.world.size
@@ -85,8 +92,7 @@ class Process:
         if self.paused_at is None and not self.outcome:
             self.world.note(self, "pauses", seconds)
             self.paused_at = self.world.clock.now
-            self.world.outages += 1
-            self.world.leader_paused |= self.node.coordinator is not None and seconds > PAUSE
+            self.pauses.append((self.paused_at, self.paused_at + seconds))
             self.world.clock.at(self.paused_at + seconds, self._resume)
 
     def exit(self, outcome, how="closed"):
@@ -107,6 +113,9 @@ class Process:
         self.node.awake, self.paused_at = self.paused_at, None
         if self.outcome:
             return
+        if (leader := self.node.member.leader) and leader != self.peer:
+            pauses = self.world.by_rank[leader.rank].pauses
+            self.was_frozen_with_its_leader |= any(end > self.node.awake for _, end in pauses)
         for action, args in backlog:
             if action == self._receive:
                 action(*args)
@@ -187,6 +196,7 @@ class Process:
             self.node.say(m.Ready(plan.serial, next(world.ports)), world.clock.now)
         if member.start:
             assert member.stop or not world.finished, "a finished job ran again"
+            self.was_frozen_with_its_leader = False
             world.check_roster(self, plan, member.start)
             self.state = "returned"
             if plan.rank < plan.active_world_size and not member.stop:
@@ -231,8 +241,7 @@ class World:
         self.hosts, self.rules = sorted(set(hosts)), Rules(Chain(tuple(policies)), **rules)
         self.ports = itertools.count(1000)
         self.rosters, self.placements, self.holders = {}, {}, {}
-        self.finished = self.leader_paused = False
-        self.outages = 0
+        self.finished = False
         self.last_fault = self.started_at = 0.0
         self.work = lambda: self.random.choice([0.01, 0.05, 0.5])
         self.unwinding = lambda process: self.random.choice([0, 0.002, 0.02])
@@ -269,16 +278,11 @@ class World:
         holder = self.holders.setdefault((plan.attempt, m.slot(process.rank)), process.rank)
         assert holder == process.rank, "two processes hold one launch rank"
 
-    @property
-    def is_past_the_limit(self):
-        """A frozen coordinator cannot withdraw leases in a split: docs/faults.md states that."""
-        return self.leader_paused and self.outages > 1
-
     def check_training(self, process):
-        if self.is_past_the_limit:
+        if not process.is_bound:
             return
         for other in self.processes:
-            if other.training and other.paused_at is None:
+            if other.training and other.is_bound:
                 assert other.training == process.training, "two rosters train at once"
         assert process.training[0] == max(self.rosters), "two rosters train at once"
 
@@ -313,7 +317,6 @@ class World:
             pairs = [pair[::-1] for pair in pairs]
         elif mode in ("drop", "reject"):
             pairs += [pair[::-1] for pair in pairs]
-        self.outages += 1
         self.note(None, "split", side, others, mode, seconds)
         self.network.cut(pairs, "reject" if "reject" in mode else "drop")
         if seconds:

@@ -424,6 +424,7 @@ def test_random_faults_lose_no_request_on_an_untouched_group(jobs, count):
 
         def obey(place):
             if order.exists() and (said := order.read_text().split())[1:] == [str(rank), place]:
+                me.log("obeyed", group=group, iteration=call.iteration)
                 faults[said[0]]()
 
         rank, is_back = call.state.rank, False
@@ -459,24 +460,28 @@ def test_random_faults_lose_no_request_on_an_untouched_group(jobs, count):
             assert job.codes.pop(rank) == -signal.SIGKILL
             job.start(rank, main)
 
+    def logged(kind):
+        return {(event["group"], event["iteration"]) for event in job.events(kind)}
+
     def all_serve():
+        """An attempt that is only beginning when the coordinator dies may never serve."""
         replace_the_dead()
-        serving = {(event["group"], event["iteration"]) for event in job.events("serving")}
-        return serving >= expected.items()
+        serving = dict(sorted(logged("serving")))
+        return len(serving) == 3 and faulted.isdisjoint(serving.items()) and serving
 
     for rank in range(7):
         job.start(rank, main)
-    expected = {f"a-{index}": 0 for index in range(3)}
-    while until(all_serve) and sum(expected.values()) < count:
-        for group in dice.sample(sorted(expected), dice.choice([1, 1, 2])):
+    faulted = set()
+    while (serving := until(all_serve)) and len(faulted) < count:
+        for group in dice.sample(sorted(serving), dice.choice([1, 1, 2])):
             kind = dice.choices(list(faults), [10, 10, 1, 1][: len(faults)])[0]
             (draft := job.folder / "draft").write_text(
                 f"{kind} {dice.randrange(2)} {dice.choice(['inside', 'outside'])}"
             )
-            draft.rename(job.folder / f"{group}.{expected[group]}")
-            expected[group] += 1
+            draft.rename(job.folder / f"{group}.{serving[group]}")
+            faulted.add((group, serving[group]))
     (job.folder / "done").touch()
     until(lambda: len(list(filter(None, job.returned.values()))) == 6)  # A spare may come too late.
     assert not job.raised
-    for group, faulted in expected.items():
-        assert attempts(job, group) == list(range(faulted + 1))
+    assert logged("serving") - serving.items() == logged("obeyed") == faulted
+    assert dict(sorted(logged("entered"))) == serving

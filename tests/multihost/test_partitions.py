@@ -172,6 +172,29 @@ def test_minority_that_holds_every_active_rank_stops_whatever_it_declared(start,
 
 
 @pytest.mark.parametrize(
+    "layout", [[0, 0, 1, 1, 2], pytest.param([0, 1, 2, 3, 4], marks=pytest.mark.soak)]
+)
+def test_rank_that_is_cut_off_with_a_frozen_coordinator_is_gone_first(start, hosts, layout):
+    def train(me, call):
+        if call.iteration == 0:
+            me.up(call)
+            while True:
+                call.ping()
+                time.sleep(0.05)
+        trains(me, call)
+
+    job = start(layout, train, active=2, barrier_timeout=20)
+    job.signal(0, signal.SIGSTOP)
+    hosts.split(sorted(set(layout[:2])))
+    job.await_event("up", 2, iteration=1)
+    assert job.poll() == {1}
+    assert "quorum" in job.output(1)
+    job.signal(0, signal.SIGKILL)
+    job.log("over")
+    assert job.wait().completed([2, 3], spares=[4])
+
+
+@pytest.mark.parametrize(
     ("senders", "receivers"), [([0], [1, 2]), pytest.param([0, 1], [2], marks=pytest.mark.soak)]
 )
 def test_one_direction_is_cut(start, hosts, senders, receivers):

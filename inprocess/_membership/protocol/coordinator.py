@@ -42,7 +42,7 @@ class Coordinator:
         """`shown` are the last figures of the coordinator before."""
         self.election, self.rules = election, rules
         self._timing, self._quorum, self._table = election.timing, election.quorum, election.table
-        self._contacts = ContactSender(self._quorum, election.me)
+        self._contacts = ContactSender(self._quorum, election.me, election.view, now)
         self.ledger = Ledger(election, rules.thresholds)
         self._admission = Admission(election, self.ledger)
         self._pool = Pool(self, rules.groups) if rules.groups else None
@@ -124,7 +124,7 @@ class Coordinator:
         if self._confirming or self._stale:  # A tick answers, when all links have been read afresh.
             return -math.inf
         times = [barrier.due for barrier in self._barriers()] + [g.due for g in self._groups]
-        return min(self.election.due(), self._beat_at, self._admin.due, *times)
+        return min(self.election.due(), self._beat_at, self._contacts.due, self._admin.due, *times)
 
     def tick(self, now: float) -> None:
         self.election.tick(now)
@@ -145,6 +145,7 @@ class Coordinator:
             self._beat_at = now + self._timing.beat
             asks = any(group.barrier.due < math.inf for group in self._groups)
             self._quorum.broadcast(m.Beat(asks))
+        self._contacts.renew_mates(now)
 
     def accounts_for(self, group: Group) -> bool:
         """Whether none of its processes is missing, or on the way out."""
@@ -402,9 +403,8 @@ class Coordinator:
             self._roll.start_clock(now)
         vacant = None
         while not self._finished and vacant != (vacant := [g.is_vacant for g in self._groups]):
-            for (
-                group
-            ) in self._groups:  # One that turns out vacant frees its survivors for the rest.
+            # One that turns out vacant frees its survivors for the rest.
+            for group in self._groups:
                 if self.election.acting:
                     group.move_on(now)
         if self._pool and self._groups and self.election.acting and not self._finished:

@@ -42,7 +42,7 @@ class LostHost:
         if silence := join.silence:
             self._contact = max(self._contact, now - silence.seconds)
             self._monitored.update(silence.monitored)
-            rivals = join.doubts.keys() - {silence.leader}
+            rivals = {rank for rank, left in join.doubts.items() if left > 0} - {silence.leader}
             self._involved |= rivals.union(silence.votes) - self.voted
 
     def withdrew(self, rank: int) -> None:
@@ -294,16 +294,28 @@ class Election:
         if self._doubts.pop(rank, None) or rank in self.lost_host.voted:  # It leads no more.
             self.quorum.allow_until(now + self.timing.notice + self.timing.fence)
         for rival, seconds in doubts.items():
-            self._doubts[rival] = max(self._doubts.get(rival, now), now + seconds)
+            self._doubts[rival] = max(self._doubts.get(rival, -math.inf), now + seconds)
 
     def _fenced_at(self) -> float:
-        """The missing may hold a lease from a rival that has yet to lose its own quorum."""
+        """The missing may hold a lease from a rival that has yet to lose its own quorum.
+
+        A rival that is frozen never resigns, and its kernel renews the leases of those who were cut
+        off with it until they give it up.
+        """
         doubts = (until for rank, until in self._doubts.items() if rank not in self.quorum.links)
         rival = max(doubts, default=-math.inf)
         if 2 * len(self.quorum.links) <= len(self.table.order):  # The rest may have been a quorum.
             rival = max(rival, self._lost_doubts)
+        if len(self.quorum.voters) - len(self.quorum.links) > 1 and self._spans_machines():
+            rival += self.timing.patience
         in_any_case = max(self.quorum.fenced_at, rival + self.timing.notice + self.timing.fence)
         return in_any_case if self.rendezvous else min(in_any_case, self.lost_host.fenced_at)
+
+    def _spans_machines(self) -> bool:
+        peers = self.table.peers
+        return any(
+            peers.get(rank, self.me).machine != self.me.machine for rank in self.quorum.voters
+        )
 
     def started(self) -> None:
         """Every voter has acknowledged a roster, so none follows a rival."""

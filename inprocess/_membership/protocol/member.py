@@ -17,7 +17,7 @@ from inprocess._membership.protocol.search import Search
 # the coordinator hears from those processes, so when their host is lost nobody knows anything of
 # them. With them, a successor sees each one die. And they know when they last heard from another
 # machine, and count their lease from then; so their lease ends with the majority's silence, and not
-# a second silence later. `LostHost` in `LostHost` draws that conclusion.
+# a second silence later. `LostHost` in `election.py` draws that conclusion.
 
 
 class Monitors:
@@ -227,7 +227,8 @@ class Member:
         self._doubts: dict[int, float] = {}
         self._departure: Loss | None = None
         self._repeated: dict[type, m.Message] = {}  # Said again to each new coordinator.
-        self._answered = self._heard = self._searched = self._roll_call = now
+        self._is_self_sufficient = False
+        self._answered = self._heard = self._renewed = self._searched = self._roll_call = now
         self._look(now, now + timing.barrier)
 
     @property
@@ -302,6 +303,7 @@ class Member:
 
     def postpone(self, seconds: float) -> None:
         self._heard += seconds
+        self._renewed += seconds
 
     def resigned(self, voters: Iterable[int]) -> None:
         """This process has led for a while, and so may have given these a lease."""
@@ -336,12 +338,14 @@ class Member:
             case m.Welcome() if self.search:
                 self.leader = self.search.links[self.link or 0]
                 self.search.close(keep=self.link)
-                self.search, self.fence_at, self._heard = None, math.inf, arrived
+                self.search, self.fence_at = None, math.inf
+                self._heard = self._renewed = arrived
                 for kind in (m.Checked, m.Preempt) if self.applying else ():
                     if kind in self._repeated:  # Admission had no use for it.
                         self.say(self._repeated[kind])
                 self.applying = False
-            case m.Update(line, mates, view, one_machine):
+            case m.Update(line, mates, view, one_machine, self_sufficient):
+                self._is_self_sufficient = self_sufficient
                 self.contacts = Contacts(line, mates, view, self.contacts.gone)
                 self.monitors.dial(self.leader or self._local.me, view)
                 if one_machine:
@@ -382,6 +386,8 @@ class Member:
                 if asks and self.start:
                     idle = min(self._local.idle(), m.LONGEST_IDLE)
                     self.say(m.Alive(idle, self._local.step(), self._local.outage()))
+            case m.Renewal():
+                self._renewed = max(self._renewed, arrived)
             case m.Extension():
                 self.extension, self._heard = message, max(self._heard, arrived)
             case m.Poll(action=action):
@@ -451,6 +457,8 @@ class Member:
         else:
             self._doubt(leader, contact)
             monitored = self.monitors.abandon(leader.machine)
+            if self._is_self_sufficient:  # Its mates follow it whoever answers them.
+                monitored = tuple(rank for rank in monitored if rank == leader.rank)
             self._silence = silence = self._silence or _Silence(leader, contact, monitored)
             silence.contact = max(silence.contact, self.monitors.contact(silence.leader.machine))
         self.link = self.leader = self._departure = None
@@ -469,7 +477,18 @@ class Member:
         if leader.machine != self._local.me.machine:
             return answered + timing.lease
         outside = min(answered, self.monitored.last_answer(self.contacts.line))
-        return max(outside + timing.lease, min(now, answered + SKEW) + timing.search)
+        end = max(outside + timing.lease, min(now, answered + SKEW) + timing.search)
+        return min(end, self._cut_off_at(leader, timing.lease))
+
+    def _cut_off_at(self, leader: m.Peer, silence: float) -> float:
+        """When no other machine has answered for so long, and a mate that leads seems frozen."""
+        me = self._local.me
+        if leader.machine != me.machine or leader.rank == me.rank:
+            return math.inf
+        if self._is_self_sufficient or self.rendezvous:
+            return math.inf
+        outside = self.monitored.last_answer(self.contacts.line)
+        return max(outside + silence, self._renewed + SKEW + self._timing.search)
 
     def _look(self, now: float, deadline: float) -> None:
         line = [peer for peer in self.contacts.line if peer.rank not in self.contacts.gone]
@@ -487,7 +506,8 @@ class Member:
             self.search.failed(self.link, now)
         self.link = best
         planned = self.plan.attempt if self.plan else -1
-        doubts = {rank: until - now for rank, until in self._doubts.items() if until > now}
+        since = now - self._timing.patience
+        doubts = {rank: until - now for rank, until in self._doubts.items() if until > since}
         me, terms, gone = self._local.me, self._local.terms, dict(self.contacts.gone)
         known = self._started, planned, self._finished, doubts, gone, self.applying
         silence, rounds = (
@@ -525,9 +545,10 @@ class Member:
 
     def _patience(self) -> float:
         """The kernel answers for a coordinator that is stopped, so it must also be heard from."""
-        if self.extension.coordinator or not self.leader or self.leader.rank == self._local.me.rank:
+        if not self.leader or self.leader.rank == self._local.me.rank:
             return math.inf
-        return self._heard + self._timing.barrier
+        limit = math.inf if self.extension.coordinator else self._heard + self._timing.barrier
+        return min(limit, self._cut_off_at(self.leader, self._timing.notice))
 
     def _isolation(self, search: Search) -> m.Verdict:
         if self._may_leave:  # Only the release went missing, and the others may well have left.

@@ -465,7 +465,10 @@ class Join(Message, frozen=True):
     planned: int
     finished: bool
     doubts: dict[int, float]
-    """For how long each earlier coordinator may still be counting on the sender's vote."""
+    """For how long each earlier coordinator may still be counting on the sender's vote.
+
+    It is negative for one that has noticed by now, unless it is frozen.
+    """
     gone: dict[int, Loss]
     applies: bool = False
     """It is a replacement that no coordinator has welcomed yet."""
@@ -809,6 +812,8 @@ class Update(Message, frozen=True):
     view: View | None
     one_machine: bool = False
     """No voter is on any other."""
+    self_sufficient: bool = False
+    """The coordinator's machine is a quorum by itself."""
 
 
 class Plan(Message, frozen=True):
@@ -872,6 +877,10 @@ class Beat(Message, frozen=True):
     """The coordinator's heartbeat, which may ask for an `Alive`."""
 
     asks: bool
+
+
+class Renewal(Message, frozen=True):
+    """The coordinator still runs and has a quorum. It tells its own machine, every few seconds."""
 
 
 class Extension(Message, frozen=True):
@@ -963,6 +972,7 @@ Down = (
     | Echo
     | Completed
     | Beat
+    | Renewal
     | Roll
     | Notice
     | Finding

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Set
 from typing import Protocol
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.rules import SKEW
 
 
 class Barrier:
@@ -79,17 +80,18 @@ class Quorum:
         return sorted(self.voters - self.links.keys())
 
     def is_reached(self) -> bool:
-        if self.complete:
-            return True
-        if not self._carries(self.voters, len(self.links)):
+        return self.complete or self.is_reached_by(self.links.keys())
+
+    def is_reached_by(self, present: Set[int]) -> bool:
+        def carries(voters: set[int], votes: int) -> bool:
+            lead = 2 * votes - len(voters)
+            return lead > 0 or (lead == 0 and min(voters, default=-1) in present)
+
+        if not carries(self.voters, len(present)):
             return False
         if not self.fresh or not (older := self.voters - self.fresh):
             return True
-        return self._carries(older, len(older & self.links.keys()))
-
-    def _carries(self, voters: set[int], present: int) -> bool:
-        lead = 2 * present - len(voters)
-        return lead > 0 or (lead == 0 and min(voters, default=-1) in self.links)
+        return carries(older, len(older.intersection(present)))
 
     def enrol(self, rank: int, link: int) -> None:
         self.voters.add(rank)
@@ -158,11 +160,24 @@ class Crew:
 class ContactSender:
     """Keeps every rank's contacts current, at a cost in proportion to the number of ranks."""
 
-    def __init__(self, quorum: Quorum, me: m.Peer) -> None:
+    def __init__(self, quorum: Quorum, me: m.Peer, view: m.View, now: float) -> None:
         self._quorum, self._me = quorum, me
         self.line: tuple[m.Peer, ...] = ()
         self._informed: set[int] = set()
-        self._one_machine = False
+        self._layout = False, False
+        self._mates = {peer.rank for peer in view.peers if peer.machine == me.machine} - {me.rank}
+        """Those of this machine who may give the coordinator up for lack of a `Renewal`."""
+        self._renew_at = now + SKEW
+
+    @property
+    def due(self) -> float:
+        return self._renew_at if self._mates else math.inf
+
+    def renew_mates(self, now: float) -> None:
+        if now >= self.due:
+            self._renew_at = now + SKEW
+            for rank in sorted(self._mates):
+                self._quorum.send(rank, m.Renewal())
 
     def send_contacts(self, view: m.View, leaving: Iterable[int]) -> None:
         staying = self._quorum.voters.difference(leaving)
@@ -173,17 +188,20 @@ class ContactSender:
         hosts = [[peer for peer in peers if peer.rank in staying] for peers in machines.values()]
         line = _spread([peers for peers in hosts if peers])
         line += () if self._me in line else (self._me,)
-        one_machine = len(machines) == 1
+        here = {peer.rank for peer in machines.get(self._me.machine, ())}
+        is_self_sufficient = self._quorum.is_reached_by(here)
+        self._mates = set() if is_self_sufficient else here - {self._me.rank}
+        layout = len(machines) == 1, is_self_sufficient
         # A newcomer has mates, too.
-        if (line, one_machine) != (self.line, self._one_machine) or view.fresh:
-            self.line, self._one_machine, self._informed = line, one_machine, set()
+        if (line, layout) != (self.line, self._layout) or view.fresh:
+            self.line, self._layout, self._informed = line, layout, set()
         successors = {peer.rank for peer in line}
         for peers in machines.values():
             for peer in peers:
                 link, successor = self._quorum.links.get(peer.rank), peer.rank in successors
                 if link is not None and (successor or link not in self._informed):
                     self._informed.add(link)
-                    update = m.Update(line, tuple(peers), view if successor else None, one_machine)
+                    update = m.Update(line, tuple(peers), view if successor else None, *layout)
                     self._quorum.send(peer.rank, update)
 
 

@@ -57,6 +57,11 @@ class Timing:
         return SKEW + self.search + self.grace
 
     @property
+    def patience(self) -> float:
+        """For how long a rank may follow a coordinator that froze, where that has a limit."""
+        return self.barrier if math.isfinite(self.barrier) else 0.0
+
+    @property
     def beat(self) -> float:
         return min(self.barrier, self.completion, 120.0) / 4
 
