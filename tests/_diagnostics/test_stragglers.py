@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from torch import nn
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts.stragglers import MOST_TRIALS, SWEEPS, Stragglers
 from inprocess._membership.protocol.rank_table import RankTable
-from inprocess._membership.protocol.stragglers import MOST_TRIALS, SWEEPS, Stragglers
 from inprocess._reporting.journal import Finding, Reader
 from inprocess.cli import main
 from tests.harness import until

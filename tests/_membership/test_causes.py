@@ -1,5 +1,5 @@
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.causes import FaultAnalysis
+from inprocess._membership.protocol.attempts.causes import FaultAnalysis
 
 
 def test_bystander_whose_word_overtakes_a_stalled_ranks_is_not_blamed():

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from inprocess._membership.protocol import ladder
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts import ladder
 
 PEERS = {rank: m.Peer(rank, "host", "machine", "", 0, rank) for rank in range(16)}
 

@@ -5,12 +5,12 @@ import math
 import pytest
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts.rounds import Rounds
 from inprocess._membership.protocol.coordinator import Coordinator
 from inprocess._membership.protocol.election import Election, LostHost
 from inprocess._membership.protocol.health import Health, LedgerEntry
 from inprocess._membership.protocol.member import Member, Monitored
 from inprocess._membership.protocol.quorum import LINE_LENGTH, Quorum, RollCall
-from inprocess._membership.protocol.rounds import Rounds
 from inprocess._membership.protocol.rules import Timing
 from inprocess._membership.protocol.safe_points import SafePointChooser
 from inprocess.rank_assignment import FilterCountGroupedByKey, MaxActiveWorldSize

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.accounts import larger
+from inprocess._membership.protocol.attempts.replica_group import Group
 from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.health import Health
 from inprocess._membership.protocol.ledger import Ledger
 from inprocess._membership.protocol.planned_restarts import Drains
 from inprocess._membership.protocol.reasons import Reason
-from inprocess._membership.protocol.replica_group import Group
 
 _LONGEST_ANSWER = 3.0
 """`status` waits for each rank that runs the function, unless one is frozen or holds the GIL."""

@@ -1,6 +1,6 @@
 """The one writer: takes what ranks say and what their links do, and decides for the whole job.
 
-Each replica group has its own cycle of attempts, in `replica_group.py`.
+Each replica group has its own cycle of attempts, in `attempts/`.
 """
 
 import itertools
@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
 from inprocess._membership.protocol.admin_server import AdminServer
+from inprocess._membership.protocol.attempts.pool import Pool
+from inprocess._membership.protocol.attempts.replica_group import Group, Stage
+from inprocess._membership.protocol.attempts.rounds import Rounds
 from inprocess._membership.protocol.election import Election
 from inprocess._membership.protocol.ledger import Ledger
 from inprocess._membership.protocol.planned_restarts import Drains
-from inprocess._membership.protocol.pool import Pool
 from inprocess._membership.protocol.quorum import Barrier, ContactSender, RollCall
 from inprocess._membership.protocol.reasons import Loss, Reason, Trait
 from inprocess._membership.protocol.replacements import Admission
-from inprocess._membership.protocol.replica_group import Group, Stage
-from inprocess._membership.protocol.rounds import Rounds
 from inprocess._membership.protocol.rules import Rules
 
 _ROUTINE = m.Arrive, m.Ready

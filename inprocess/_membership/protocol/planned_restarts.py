@@ -16,7 +16,7 @@ from inprocess.exception import RestartAbort, RestartError
 from inprocess.rank_assignment._roster import Roster
 
 if TYPE_CHECKING:
-    from inprocess._membership.protocol.pool import Pool
+    from inprocess._membership.protocol.attempts.pool import Pool
 
 _DRAINED, _SLOW = Loss(Reason.DRAINED), Loss(Reason.SLOW)
 _GROWTH_DELAY = 1.0

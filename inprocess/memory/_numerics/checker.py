@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from inprocess._membership.protocol import messages as m
-from inprocess._membership.protocol.ladder import MOST_SUSPECTS
+from inprocess._membership.protocol.attempts.ladder import MOST_SUSPECTS
 from inprocess._torch import optimizers
 from inprocess.config import FaultToleranceConfig
 from inprocess.exception import RestartAbort

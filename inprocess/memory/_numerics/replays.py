@@ -6,8 +6,8 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from inprocess._membership.protocol import ladder
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts import ladder
 from inprocess._watchdog.interrupt import RankShouldRestart
 from inprocess.exception import JobStopped
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts.replica_group import Group, Stage
 from inprocess._membership.protocol.election import Election
-from inprocess._membership.protocol.replica_group import Group, Stage
 
 Member = tuple[int, int]
 """A group's number, and its attempt."""

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from inprocess import _text
-from inprocess._membership.protocol import ladder, rank_table
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol import rank_table
 from inprocess._membership.protocol.accounts import Account
-from inprocess._membership.protocol.causes import FaultAnalysis, ProgressTracker
+from inprocess._membership.protocol.attempts import ladder
+from inprocess._membership.protocol.attempts.causes import FaultAnalysis, ProgressTracker
+from inprocess._membership.protocol.attempts.stragglers import Stragglers
+from inprocess._membership.protocol.attempts.waits import AbortBarrier, Extensions
 from inprocess._membership.protocol.planned_restarts import RestartPlanner
 from inprocess._membership.protocol.quorum import Audience, Barrier
 from inprocess._membership.protocol.rank_table import RankTable
 from inprocess._membership.protocol.reasons import Loss, Reason, Trait
 from inprocess._membership.protocol.replacements import Vacancies
 from inprocess._membership.protocol.saves import Saves
-from inprocess._membership.protocol.stragglers import Stragglers
-from inprocess._membership.protocol.waits import AbortBarrier, Extensions
 from inprocess.exception import RestartAbort, RestartError
 from inprocess.rank_assignment._groups import group_at
 from inprocess.rank_assignment._roster import Roster

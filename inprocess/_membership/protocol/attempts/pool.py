@@ -8,11 +8,11 @@ import attrs
 from msgspec.structs import replace
 
 from inprocess._membership.protocol import messages as m
+from inprocess._membership.protocol.attempts.replica_group import Group, Stage
+from inprocess._membership.protocol.attempts.waits import Extensions
 from inprocess._membership.protocol.quorum import Barrier, Crew
 from inprocess._membership.protocol.rank_table import RankTable
 from inprocess._membership.protocol.reasons import Loss, Reason
-from inprocess._membership.protocol.replica_group import Group, Stage
-from inprocess._membership.protocol.waits import Extensions
 from inprocess.rank_assignment._groups import ReplicaGroups, launch_ranks
 from inprocess.rank_assignment._roster import Chain, Roster
 from inprocess.rank_assignment._spares import TooFewRanks
