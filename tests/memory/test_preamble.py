@@ -1,6 +1,7 @@
 """Code between `remember` and the loop, which runs again after each restore."""
 
 import functools
+import sys
 
 import pytest
 import torch
@@ -47,6 +48,36 @@ def test_it_counts_once(run, name):
     job = run(training(PREAMBLES[name], faults=(0, 2, 2, 3)), 1)
     assert len(job.events("resumed")) == 3
     assert job.returned == run(training(PREAMBLES[name]), 1).returned != {}
+
+
+@pytest.mark.parametrize("name", PREAMBLES)
+def test_it_counts_once_where_the_loop_starts_from_a_variable(run, name):
+    def train(faults, me, call):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        memory = call.remember(model=model, optimizer=optimizer, scheduler=scheduler)
+        assert sys.gettrace() is None
+        epoch, first = divmod(memory.step, 2)
+        target = PREAMBLES[name](model, scheduler)
+        if faults and call.iteration == 1:
+            throw()
+        while epoch < 3:
+            for index in range(first, 2):
+                assert sys.gettrace() is None
+                (model(torch.randn(4, 2)) - target).square().mean().backward()
+                if faults and (call.iteration, epoch, index) == (0, 1, 1):
+                    throw()
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+                memory.commit()
+            epoch, first = epoch + 1, 0
+        return call.iteration, [value.tolist() for value in model.state_dict().values()]
+
+    faulty, clean = (run(functools.partial(train, on), 1).returned[0] for on in (True, False))
+    assert (faulty[0], faulty[1]) == (2, clean[1])
 
 
 def test_writing_over_the_restored_weights_ends_the_job(run):
