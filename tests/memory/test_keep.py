@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import weakref
 
 import numpy
 import pytest
@@ -78,6 +79,17 @@ def loads_it_into_a_teacher(keep):
     return with_teacher(net, teacher)
 
 
+def pulls_it_towards_a_clone(keep):
+    net = keep("net", Net)
+    first = {name: weight.detach().double() for name, weight in net.named_parameters()}
+    optimizer = torch.optim.Adam(net.parameters())
+    weight = net.layers[0].weight
+    weight.register_hook(lambda gradient: gradient + (weight - first["layers.0.weight"]).float())
+    model = DistributedDataParallel(net)
+    model.first = first
+    return model, optimizer
+
+
 def keeps_a_copy_that_is_built_again(keep):
     net = keep("net", Net)
     (teacher := keep("teacher", lambda: copy.deepcopy(net))).layers[0].bias.data.add_(1)
@@ -137,6 +149,7 @@ def weights(job):
         (initialises_it_afterwards, throw, 2, 1, 0),
         (copies_it_for_a_teacher, throw, 2, 2, 0),
         (loads_it_into_a_teacher, throw, 2, 2, 0),
+        (pulls_it_towards_a_clone, throw, 2, 2, 0),
         (keeps_a_copy_that_is_built_again, throw, 2, 2, 0),
         (keeps_the_wrapper, throw, 2, 2, 2),
         (shards_it_afterwards, throw, 2, 2, 2),
@@ -279,6 +292,17 @@ def test_restart_broadcasts_parameters_only_if_they_differ(run, monkeypatch, see
     monkeypatch.setattr(dist, "_broadcast_coalesced", broadcast)
     first, second = run(train, 2).returned.values()
     assert first == second and first[0] == (0 if seeded else 2)
+
+
+def test_search_for_copies_leaves_the_variables_as_they_were(run):
+    def train(me, call):
+        net, large = call.keep("net", Net), torch.ones(3)
+        call.remember(model=net)
+        alive = weakref.ref(large)
+        del large
+        return alive() is None, net.calls
+
+    assert list(run(train, 1).returned[0]) == [True, 0]
 
 
 def test_object_in_place_of_a_function_is_refused(run):

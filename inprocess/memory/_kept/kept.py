@@ -1,10 +1,8 @@
 """Serves `call.keep`: holds what was built, and drops what the next attempt must build again."""
 
-import contextlib
 import gc
 import logging
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -17,9 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from inprocess._backends.stores import FOR_EVER, JobStore
 from inprocess._interfaces.participant import Context, Participant
-from inprocess._torch import patch_table, tensors
-from inprocess._torch.patches import Patches
+from inprocess._torch import tensors
 from inprocess.memory._kept.build import Build, Place, held_by, read_by
+from inprocess.memory._kept.copies import Copies, find_copied
 from inprocess.memory._kept.rewind import AsBuilt, has_state
 from inprocess.state import ReplicaGroup
 
@@ -42,6 +40,8 @@ class _Item:
     """The kept objects that it cannot outlive: an optimizer needs its model."""
     flaw: str = ""
     """Why the next attempt must build it again."""
+    is_new: bool = True
+    """It has yet to be searched for among the function's variables."""
 
 
 class Kept(Participant):
@@ -92,10 +92,14 @@ class Kept(Participant):
 
     def note_given(self, weights: Iterable[Tensor]) -> None:
         """Of that call. A copy that it is not given must get the weights as they were built."""
-        given = {*map(id, weights)}
-        known = given.union(*(item.own for item in self._items.values()))
+        remembered = {id(weight): weight for weight in weights}
+        given = remembered.keys()
+        known = set(given).union(*(item.own for item in self._items.values()))
         sources = self._copies.sources(known)
+        new = set[int]().union(*(item.own for item in self._items.values() if item.is_new))
+        sources |= find_copied([remembered[key] for key in given & new], known)
         for item in self._items.values():
+            item.is_new = False
             if not item.own.isdisjoint(sources) and not item.own.isdisjoint(given):
                 item.flaw = "the function makes a copy of it that is not remembered"
 
@@ -209,51 +213,3 @@ def _holds_group(things: list[Any]) -> bool:
 
 def _is_lazy(thing: object) -> bool:
     return issubclass(type(thing), nn.UninitializedParameter | nn.UninitializedBuffer)
-
-
-# Notices the copies that an attempt makes of weights, from its first `keep` to its `remember`. In a
-# later attempt they would be copies of trained weights, as no reference model is meant to be.
-
-
-class Copies:
-    """One attempt's, by `deepcopy` and through a `state_dict`."""
-
-    def __init__(self) -> None:
-        self.is_stopped = False
-        self._patches: Patches | None = None
-        self._made: list[tuple[int, Callable[[], object] | None]] = []
-        """The `id` of each source, with its copy if that is known."""
-
-    def watch(self) -> None:
-        if not self._patches and not self.is_stopped:
-            self._patches = patches = Patches()
-            patches.add(
-                patch_table.KEPT_COPIES, deepcopy=self._deepcopy, state_dict=self._state_dict
-            )
-
-    def stop(self) -> None:
-        patches, self._patches, self.is_stopped = self._patches, None, True
-        if patches:
-            patches.undo()
-
-    @contextlib.contextmanager
-    def apart(self) -> Iterator[set[int]]:
-        """Gives the sources of the block's copies once it has ended, and forgets those."""
-        first, sources = len(self._made), set[int]()
-        yield sources
-        sources.update(source for source, _ in self._made[first:])
-        del self._made[first:]
-
-    def sources(self, harmless: Collection[int]) -> set[int]:
-        """Of the copies that may be alive, but for those whose `id` is in `harmless`."""
-        dead = id(None)
-        made = ((source, copy and id(copy())) for source, copy in self._made)
-        return {source for source, copy in made if copy != dead and copy not in harmless}
-
-    def _deepcopy(self, copy: Any, parameter: Any, args: Any, kwargs: Any) -> Any:
-        self._made.append((id(parameter), weakref.ref(made := copy(*args, **kwargs))))
-        return made
-
-    def _state_dict(self, read: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        self._made.append((id(module), None))
-        return read(*args, **kwargs)
