@@ -1,7 +1,8 @@
 """Trains a policy on rollouts from generators that come and go.
 
-    inprocess run --nproc 5 examples/reinforce.py \
-        --inject 'kill:group=generator-0,step=50; exception:group=trainer,rank=1,step=150'
+    inprocess run --nproc 5 \
+        --inject 'kill:group=generator-0,step=50; exception:group=trainer,rank=1,step=150' \
+        examples/reinforce.py
 
 A trainer of two ranks learns which of eight actions pays in each of eight situations. In each
 round it sends its weights to the generators, and takes their rollouts. It keeps stepping while a

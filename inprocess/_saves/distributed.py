@@ -1,4 +1,4 @@
-"""DistributedSaves of `torch.distributed.checkpoint` that are under way when an attempt ends.
+"""Saves of `torch.distributed.checkpoint` that are under way when an attempt ends.
 
 A save that ran on would make its collectives on the next attempt's default group, and write to
 files that the next attempt writes too.

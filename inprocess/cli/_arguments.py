@@ -1,5 +1,6 @@
 """What the commands take: paths, a script to run, and the way to a running job."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import click
+import psutil
 
+from inprocess import _text
 from inprocess._membership.transport.job_address import JobAddress, of_local_ranks, read_address
 from inprocess._membership.transport.key import Refused, read_token
 from inprocess.config import FaultToleranceConfig, from_environment
@@ -45,7 +48,7 @@ def job_options(command: F) -> F:
         envvar="INPROCESS_RENDEZVOUS_FILE",
         help="The job's rendezvous_file. Not needed on a host where it runs.",
     )
-    by_pid = click.option("--pid", type=int, help="One of its ranks, if several jobs run here.")
+    by_pid = click.option("--pid", type=int, help="A rank or launcher, if several jobs run here.")
 
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -76,18 +79,28 @@ def _locate(rendezvous_file: Path | None, pid: int | None) -> JobAddress:
                 f"{rendezvous_file} is missing or empty: no job has written it."
             )
         return job_address
-    ranks = [
-        (owner, job_address) for owner, job_address in of_local_ranks() if pid in (None, owner)
-    ]
+    ranks = [rank for rank in of_local_ranks() if pid is None or pid in _lineage(rank[0])]
     jobs = {
         job_address.job: (owner, job_address)
         for owner, job_address in sorted(ranks, key=lambda r: r[1].call)
     }
     if len(jobs) > 1:
-        choices = ", ".join(f"--pid {owner}" for owner, _ in jobs.values())
-        raise click.ClickException(f"{len(jobs)} jobs run on this host. Choose one: {choices}.")
+        choices = "".join(f"\n  --pid {owner}  {_command(owner)}" for owner, _ in jobs.values())
+        raise click.ClickException(f"{len(jobs)} jobs run on this host. Choose one:{choices}")
     if not jobs and pid is not None:
-        raise click.ClickException(f"Process {pid} is not a rank of yours in a wrapped call.")
+        raise click.ClickException(f"Process {pid} is no running rank or launcher of yours.")
     if not jobs:
         raise click.ClickException("No job of yours runs on this host. Give its --rendezvous-file.")
     return jobs.popitem()[1][1]
+
+
+def _lineage(pid: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
+    return []
+
+
+def _command(pid: int) -> str:
+    with contextlib.suppress(psutil.Error):
+        return _text.one_line(" ".join(psutil.Process(pid).cmdline()[1:]), 120)
+    return ""

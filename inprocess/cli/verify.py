@@ -118,7 +118,7 @@ class _Verification:
     def _run(self, number: int, title: str, **changes: object) -> VerifiedRun:
         folder = str(Path(self._plan.folder, f"run{number}"))
         run = VerifiedRun(msgspec.structs.replace(self._plan, folder=folder, **changes))
-        title, console = f"VerifiedRun {number} of 3, {title}", Console(stderr=True)
+        title, console = f"Run {number} of 3, {title}", Console(stderr=True)
         columns = TextColumn(f"{title:<32}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         if not console.is_terminal:
             click.echo(f"{title}: up to {run.plan.commits} steps ...", err=True)

@@ -111,7 +111,7 @@ class Attaching:
         return self._host(fit_as_guest, trainer, fit, args, kwargs)
 
     def _torchtitan(self, load: Any, manager: Any, args: Any, kwargs: Any) -> Any:
-        """TorchtitanRun with `-m`, its trainer's class is one of `__main__`.
+        """Run with `-m`, its trainer's class is one of `__main__`.
 
         This begins its `train`.
         """

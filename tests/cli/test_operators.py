@@ -78,6 +78,21 @@ def test_drain_of_a_function_with_no_safe_point_needs_force(jobs):
     assert job.wait().completed([1, 2], restarts=1)
 
 
+def test_job_is_found_by_its_launcher_and_two_are_told_apart(jobs):
+    def train(me, call):
+        me.log("up")
+        me.await_event("finish")
+
+    (first := jobs.wrap(train, 1)).await_event("up")
+    assert command("status", "--pid", os.getpid()).output.startswith("Attempt 0")
+    (second := jobs.wrap(train, 1)).await_event("up")
+    choices = command("status", "--pid", os.getpid()).stderr
+    for job in first, second:
+        assert f"--pid {job.pids[0]}  " in choices
+        job.log("finish")
+        job.wait()
+
+
 def test_status_of_no_job_is_one_line(tmp_path):
     for arguments in ["--pid", os.getpid()], ["--rendezvous-file", tmp_path / "missing"]:
         result = command("status", *arguments)

@@ -1,8 +1,10 @@
 """Fifty faults at random instants, the restores among them, against a run with none."""
 
 import itertools
+import os
 import random
 import signal
+import threading
 import time
 import traceback
 
@@ -20,7 +22,10 @@ FAULTS, KILLS = 50, 10
 class Endless(Training):
     def __call__(self, me, call):
         def strike(number, frame):
-            if me.kept and me.kept.pop():
+            if any("importlib" in entry.filename for entry in traceback.extract_stack(frame)):
+                # Torch imports optional modules under `except Exception`.
+                threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+            elif me.kept and me.kept.pop():
                 me.log("struck", at=traceback.format_stack(frame, 4))  # In case it is swallowed.
                 throw()
 
