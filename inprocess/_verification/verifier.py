@@ -45,6 +45,11 @@ class Verifier:
         self._plan = msgspec.json.decode(plan, type=Plan)
 
     def amend(self, setup: "Setup") -> "Setup":
+        if setup.rules.groups:
+            raise ValueError(
+                "inprocess verify cannot judge a job with replica_groups, whose results depend on "
+                "who takes part in each round. Rehearse it with inprocess run --inject."
+            )
         return attrs.evolve(
             setup,
             config=self._config(setup.config),

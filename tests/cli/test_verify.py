@@ -236,6 +236,7 @@ UNJUDGED = {
         "before": "if step == 1: raise ValueError('\\x1b[2J[red]')"
     },
     "failed with no fault: rank": {"wrapper": "no_such_option=1"},
+    "cannot judge a job with replica_groups": {"wrapper": "replica_groups='a:2'"},
     "under an enabled inprocess.Wrapper": {"wrapper": "enabled=False", "steps": "range(4)"},
     "failed after an exception in step 2": {"setup": "assert not call.iteration"},
     "a kill that a spare fills in step 2 never fired": {
@@ -296,9 +297,9 @@ def test_readme_example_passes(verify):
 @pytest.mark.soak
 @pytest.mark.parametrize("left_out", ["", "optimizer=optimizer,", "generator=generator,"])
 def test_example_on_real_interpreters(tmp_path, left_out):
-    assert [p.name for p in ROOT.glob("examples/*.py") if "remember(" in p.read_text()] == [
-        "char_lm.py"
-    ]
+    texts = {path.name: path.read_text() for path in ROOT.glob("examples/*.py")}
+    of_one_world = (name for name, text in texts.items() if "replica_groups" not in text)
+    assert [name for name in of_one_world if "remember(" in texts[name]] == ["char_lm.py"]
     assert EXAMPLE.count(left_out) == 1 or not left_out
     (file := tmp_path / "an example.py").write_text(EXAMPLE.replace(left_out, ""))
     done = subprocess.run([*VERIFY, "--nproc=4", file], capture_output=True, text=True, timeout=400)
