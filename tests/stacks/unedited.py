@@ -147,3 +147,6 @@ if __name__ == "__main__":
     lightning() if "lightning" in HABITS else transformers()
     gc.collect()  # A group that is left until the exit may abort it.
     torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
+    if "inprocess" not in sys.modules:  # Gloo's threads can abort an interpreter that exits.
+        sys.stdout.flush()
+        os._exit(0)
