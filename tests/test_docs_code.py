@@ -55,7 +55,7 @@ def assumed_names(code):
     names |= {"model": Model(2, 1), "dataset": torch.ones(1024, 2)}
     names |= {"math": math, "batch": torch.ones(2)}
     names["compute_loss"] = lambda model, batch: model(batch).square().sum()
-    if "optimizer=optimizer, scheduler" in code:
+    if re.search(r"optimizer=optimizer,\s+scheduler", code):
         names["optimizer"] = torch.optim.SGD(names["model"].parameters())
         names["scheduler"] = torch.optim.lr_scheduler.StepLR(names["optimizer"], 1)
     if "saved[" in code:

@@ -2,6 +2,7 @@
 
 import math
 
+import attrs
 import pytest
 
 from inprocess._membership.protocol import messages as m
@@ -135,7 +136,7 @@ def test_finds_a_majority_that_skips_the_wait_for_ranks_of_another_host(monkeypa
 def test_finds_a_majority_that_overlooks_the_absence_of_a_voter(monkeypatch, seconds_away):
     def split():
         """Rank 1 leads. Ranks 4 and 5 leave it unnoticed, and give rank 0 a new lease."""
-        world = running(range(6))
+        world = running(range(6), timing=attrs.evolve(TIMING, barrier=math.inf))
         world.unwinding = lambda process: 100 if process.rank == 0 else 0
         world.split([0], others=[1, 2, 3])
         world.split([0], others=[4, 5], seconds=9)
@@ -146,7 +147,7 @@ def test_finds_a_majority_that_overlooks_the_absence_of_a_voter(monkeypatch, sec
             world.split([4, 5], "outbound reject", [0])
         return world.finish()
 
-    assert split() == ([1, 2, 3, 4, 5] if seconds_away else [4, 5])
+    assert split() == ([1, 2, 3, 4, 5] if seconds_away else [0, 4, 5])
     if seconds_away:
         monkeypatch.setattr(Election, "_weigh_doubts", lambda *args: None)
     else:
