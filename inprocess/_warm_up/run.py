@@ -85,6 +85,7 @@ class WarmUp:
             compiler.forget_warm_up()
             self._participants.reset(state, spare)
             gc.collect()
+            self._worker.collector.freeze_imports()  # Or its promotion would search them all.
         if scope.ctrl_c:
             raise KeyboardInterrupt
         _log.debug("inprocess: the warm-up took %.1f s.", time.monotonic() - began)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import threading
+import types
 import weakref
 from os import remove
 
@@ -336,3 +338,20 @@ def test_replacement_warms_up_with_no_restart(jobs):
     assert cluster.finish().completed([1, 2], 2)
     assert [event["who"] for event in cluster.job.events("warming")] == [2, 1]
     assert cluster.job.events("reset", 1)[-1]["rank"] == 0
+
+
+def test_what_a_warm_up_imports_is_frozen_before_the_spare_is_needed(run):
+    def note_frozen(me):
+        def is_frozen():
+            return not any(thing is sys.modules["imported0"] for thing in gc.get_objects())
+
+        warm_up = WarmUp.run
+        WarmUp.run = lambda *args: [warm_up(*args), me.log("warmed", frozen=is_frozen())][0]
+        return {}
+
+    def train(me, call):
+        sys.modules.update({f"imported{n}": types.ModuleType(f"imported{n}") for n in range(30)})
+        step(call)
+        me.await_event("warmed")
+
+    assert run(train, 3, hooks=note_frozen, **WARM).by_rank("warmed", "frozen") == {2: True}
