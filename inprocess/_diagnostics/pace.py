@@ -1,6 +1,7 @@
 """Measures how long this rank works in each step, outside its waits for other ranks."""
 
 import collections
+import math
 import threading
 import time
 import zlib
@@ -19,6 +20,7 @@ from inprocess._torch.steps import StepListener
 _STEPS, _RANKS_FOR_A_STEP, _SHORTEST_WINDOW = 10, 64, 0.05
 """A window has that many steps. In a large job or a fast loop it has more, to spare messages."""
 _MOST_EVENTS, _MOST_UNREAD = 128, 256
+"""A step may record that many events, and twice as many more for each second that it lasts."""
 
 Stamp = Any
 """A time on the host, or an event on the GPU's stream."""
@@ -38,8 +40,13 @@ class PaceMeter(Participant, StepListener):
         self._hooks: list[Any] = []
         self._kind: int | None = None
         self._device: int | None = None
-        self._is_on = self._is_waiting = False
+        self._stream: torch.cuda.Stream | None = None
+        """The one on which steps end. Only its waits hold the rank up."""
+        self._most_events, self._stepped_at = _MOST_EVENTS, math.inf
+        self._is_on = self._is_waiting = self._has_side_collectives = False
         patches.add(patch_table.PACE, wait=self._wait, ddp=self._watch_ddp)
+        if torch.backends.cuda.is_built():
+            patches.add(patch_table.GPU_PACE, collective=self._collective, join=self._join)
 
     def begin(self, context: Context) -> None:
         self._is_on = bool(context.plan and context.plan.local and context.store.world_size > 1)
@@ -53,6 +60,7 @@ class PaceMeter(Participant, StepListener):
 
     def release(self, aborted: bool) -> None:
         self._is_on, self._stamps, self._is_waiting = False, [], False
+        self._stream, self._has_side_collectives, self._stepped_at = None, False, math.inf
         vars(self).pop("_context", None)
         vars(self).pop("_unread", None)
         while self._hooks:
@@ -67,6 +75,8 @@ class PaceMeter(Participant, StepListener):
             return  # Any thread may ping, also once the attempt is over.
         if self._kind is None:
             self._kind, self._device = self._work(), cuda.own_device()
+        if self._device is not None:
+            self._prepare_device()
         stamps, self._is_waiting = self._stamps, False
         self._stamps = [] if (now := self._stamp()) is None else [now]
         if stamps and now is not None:
@@ -77,6 +87,12 @@ class PaceMeter(Participant, StepListener):
             and (self._device is None or self._unread[0][-1].query())
         ):
             self._read(self._unread.popleft())
+
+    @uncompiled
+    def _prepare_device(self) -> None:
+        before, self._stepped_at = self._stepped_at, time.monotonic()
+        self._most_events = int(_MOST_EVENTS * (1 + 2 * max(self._stepped_at - before, 0)))
+        self._stream = torch.cuda.current_stream(self._device)
 
     def _work(self) -> int:
         """Equal for ranks that should take equally long: those of one stage and the same shapes."""
@@ -105,9 +121,7 @@ class PaceMeter(Participant, StepListener):
             return time.perf_counter()
         if torch.cuda.is_current_stream_capturing():
             return None
-        (event := torch.cuda.Event(enable_timing=True)).record(
-            torch.cuda.current_stream(self._device)
-        )
+        (event := torch.cuda.Event(enable_timing=True)).record(self._stream)
         return event
 
     def _enter(self) -> bool:
@@ -124,7 +138,7 @@ class PaceMeter(Participant, StepListener):
             self._add_stamp()
 
     def _add_stamp(self) -> None:
-        is_costly = self._device is not None and len(self._stamps) > _MOST_EVENTS
+        is_costly = self._device is not None and len(self._stamps) > self._most_events
         if is_costly or (now := self._stamp()) is None:
             self._stamps = []  # This step is not measured.
         else:
@@ -133,11 +147,41 @@ class PaceMeter(Participant, StepListener):
     @uncompiled
     @marks.waiting
     def _wait(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        is_timed = threading.get_ident() == self._thread and self._enter()
+        is_timed = self._holds_step_up() and self._enter()
         result = wrapped(*args, **kwargs)
         if is_timed:
             self._leave()
         return result
+
+    @uncompiled
+    def _holds_step_up(self) -> bool:
+        """Whether a wait here is the step's. On a GPU, the backward pass has its own thread."""
+        if not self._stamps:
+            return False
+        if threading.get_ident() != self._thread and torch._C._current_graph_task_id() < 0:
+            return False
+        is_aside = self._stream is not None and (
+            torch.cuda.current_stream(self._device) != self._stream
+        )
+        self._has_side_collectives |= is_aside
+        return not is_aside
+
+    @uncompiled
+    def _collective(self, wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        """One that blocks is queued on the current stream, and has no `wait`."""
+        if self._stream is None or kwargs.get("async_op"):
+            return wrapped(*args, **kwargs)
+        return self._wait(wrapped, instance, args, kwargs)
+
+    @uncompiled
+    def _join(self, wrapped: Any, stream: Any, args: Any, kwargs: Any) -> Any:
+        """FSDP runs its collectives on other streams, and waits for their events.
+
+        Where there are none, a wait for another stream is for the rank's own work, such as a copy.
+        """
+        if self._has_side_collectives and stream == self._stream:
+            return self._wait(wrapped, stream, args, kwargs)
+        return wrapped(*args, **kwargs)
 
     def _watch_ddp(self, wrapped: Any, ddp: Any, args: Any, kwargs: Any) -> Any:
         """DDP waits in C++, in a callback that it queues for the end of the backward pass."""

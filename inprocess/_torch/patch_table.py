@@ -1,7 +1,8 @@
 """Every function of another library that we hook, and every private name that we match.
 
-A target is "module:attribute". One that ends in "?" is absent from some builds. Each keyword names
-a hook that `Patches.add` is given, but for `reads`, whose targets must only exist.
+A target is "module:attribute". One that ends in "?" is absent from some builds, and "f.<name>" is a
+variable of the closure `f`. Each keyword names a hook that `Patches.add` is given, but for `reads`,
+whose targets must only exist.
 """
 
 from typing import Literal
@@ -24,6 +25,7 @@ class Patch:
 _C10D, _NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c10d"
 _NEW_GROUP = f"{_C10D}:_new_process_group_helper"
 _DDP, _DCP = "torch.nn.parallel.distributed", "torch.distributed.checkpoint"
+_FUNCTIONAL = "torch.distributed._functional_collectives"
 _LOADER = "torch.utils.data.dataloader"
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _IN_THREAD = f"{_DCP}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor.execute_save"
@@ -113,8 +115,29 @@ PACE = Patch(
     "times a rank's waits for the others",
     "a slow rank is not found",
     "nothing",
-    wait=["torch.distributed:Work.wait", "torch.distributed:_broadcast_coalesced"],
+    wait=[
+        "torch.distributed:Work.wait",
+        "torch.distributed:_broadcast_coalesced",
+        f"{_FUNCTIONAL}:AsyncCollectiveTensor.wait",
+        f"{_FUNCTIONAL}:AsyncCollectiveTensor.trigger_wait",
+    ],
     ddp=f"{_DDP}:DistributedDataParallel._ddp_init_helper",
+)
+# These are hooked inside their decorator, since scripts import them by name, and the compiler
+# knows them by identity. A hook on a group's method would pass for an override in its subclasses.
+_BLOCKING = ["all_reduce", "broadcast", "reduce", "gather", "scatter", "send", "recv", "barrier"]
+_BLOCKING += ["all_gather", "reduce_scatter", "all_to_all", "all_to_all_single"]
+_RENAMED = ["all_gather_single", "all_gather_into_tensor"]
+_RENAMED += ["reduce_scatter_single", "reduce_scatter_tensor"]
+GPU_PACE = Patch(
+    "times the waits for other ranks that are queued on a GPU's stream",
+    "a slow rank is not found",
+    "nothing",
+    collective=[
+        *(f"{_C10D}:{name}.<func>" for name in _BLOCKING),
+        *(f"{_C10D}:{name}.<func>?" for name in _RENAMED),
+    ],
+    join="torch.cuda:Stream.wait_event",
 )
 SAVE_TIMES = Patch(
     "times a distributed checkpoint",

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import CellType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -63,7 +63,7 @@ class Patches:
         _open.remove(self)
         while self._applied:
             owner, name, hooked, original = self._applied.pop()
-            if vars(owner).get(name) is hooked:
+            if _own(owner, name) is hooked:
                 delattr(owner, name) if original is None else setattr(owner, name, original)
 
     def _on_import(self, patch: Patch, target: str, act: Callable[[ModuleType], object]) -> None:
@@ -102,7 +102,7 @@ class Patches:
             hooked = found.getter(lambda instance: wrapper(found.fget, instance, (instance,), {}))
         else:
             hooked = wrapt.FunctionWrapper(found, wrapper)
-        self._applied.append((owner, name, hooked, vars(owner).get(name)))
+        self._applied.append((owner, name, hooked, _own(owner, name)))
         setattr(owner, name, hooked)
 
 
@@ -132,7 +132,16 @@ def check(patch: Patch, libraries: Callable[[str], bool]) -> str:
 def _find(target: str, module: ModuleType) -> tuple[Any, str, Any]:
     *path, name = target.partition(":")[2].rstrip("?").split(".")
     owner = functools.reduce(getattr, path, module)
+    if name.startswith("<"):
+        cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+        cell = getattr(SimpleNamespace(**cells), name.strip("<>"))
+        return cell, "cell_contents", cell.cell_contents
     return owner, name, inspect.getattr_static(owner, name)
+
+
+def _own(owner: Any, name: str) -> Any:
+    """`None` for an attribute that is inherited."""
+    return owner.cell_contents if isinstance(owner, CellType) else vars(owner).get(name)
 
 
 def _describe(patch: Patch, error: Exception, target: str) -> str:

@@ -33,6 +33,11 @@ def training(steps, seconds, way="ddp"):
             from torch.distributed.fsdp import fully_shard
 
             fully_shard(model)
+        elif way == "tensor parallel":
+            from torch.distributed.tensor import Replicate, parallel
+
+            style = parallel.RowwiseParallel(input_layouts=Replicate())
+            parallel.parallelize_module(model[0], dist.init_device_mesh("cpu", (2,)), style)
         elif way != "by hand":
             model = nn.parallel.DistributedDataParallel(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -71,7 +76,7 @@ def twice_as_slow(who, rank, step):
         ("ddp", lambda who, rank, step: 0.06 * who),
         *(
             pytest.param(w, twice_as_slow, marks=SOAK)
-            for w in ("ddp", "fsdp", "by hand", "compiled")
+            for w in ("ddp", "fsdp", "by hand", "compiled", "tensor parallel")
         ),
     ],
 )

@@ -44,6 +44,15 @@ def test_inherited_function_is_hooked_until_the_undo(library, applied):
     assert "inherited" not in vars(library.Owner)
 
 
+def test_closure_is_hooked_for_those_who_have_imported_it(library, applied):
+    imported = library.function = (lambda inner: lambda: inner())(lambda: "theirs")
+    applied.add(entry("library:function.<inner>"), hook=ours)
+    assert imported() == "ours, theirs" and library.function is imported
+    applied.undo()
+    assert type(imported.__closure__[0].cell_contents) is types.FunctionType
+    assert imported() == "theirs"
+
+
 def test_patch_laid_over_ours_stays_and_ours_does_nothing(library, applied):
     applied.add(entry("library:Owner.own"), hook=ours)
     below = library.Owner.own
