@@ -174,6 +174,7 @@ class Commits:
             self._saver.finish(snapshot, self._theirs, self.objects, r.capturer.leaves)
 
     def close(self) -> None:
+        self._preamble.stop_tracing()
         for hook in self._hooks:
             hook.remove()
         self._audit.close()

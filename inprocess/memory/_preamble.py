@@ -2,12 +2,14 @@
 
 It runs in every attempt, after the restore, but in a run with no fault it runs once. So what it
 changed at the first start is put back where the loop begins: at the `for` or `while` that reads
-`memory.step`, or if that was read into a variable, at the next one that commits.
+`memory.step`, or else at the one that commits, which a trace function finds. If its own lines do
+not show that, it is the loop in which the first start made its first update.
 """
 
 import ast
 import contextlib
 import functools
+import itertools
 import linecache
 import logging
 import sys
@@ -22,7 +24,7 @@ from inprocess.exception import RestartAbort
 from inprocess.memory._capture.objects import GLOBAL_GENERATORS, Objects, encode
 from inprocess.memory._capture.snapshot import Snapshot
 
-_WEIGHTS = "(weights)"
+_WEIGHTS, _LOOP = "(weights)", "(loop) "
 
 
 class _Loop(NamedTuple):
@@ -33,6 +35,8 @@ class _Loop(NamedTuple):
     last: int
     commits: bool
     reads_step: bool
+    name: str
+    """Its head, which finds it again in an edited file too."""
 
 
 class Preamble:
@@ -40,12 +44,16 @@ class Preamble:
 
     def __init__(self, objects: Objects) -> None:
         self._objects, self._rewind = objects, generators.rewinder()
-        self._callers = {(id(frame), frame.f_lasti) for frame in _stack()}
+        self._callers = {(id(frame), frame.f_lasti) for frame in introspection.own_callers()}
+        self._package = _package_of_script()
         self._start: Snapshot | None = None
         self._entered: set[tuple[CodeType, int]] = set()
         self._owes_generators = False
-        self._awaited = range(0)
-        """The lines of the loop that a trace function waits for."""
+        self._is_tracing = self._is_guessing = False
+        self._around: list[_Loop] = []
+        """The loops that `remember` itself stands in."""
+        self._current: tuple[int, _Loop] | None = None
+        """A loop under way that has given no sign, with the id of its frame."""
 
     def begin(self, start: Snapshot) -> None:
         """Code that drew random numbers gets the generators that it had then."""
@@ -53,37 +61,96 @@ class Preamble:
         self._owes_generators = GLOBAL_GENERATORS in self._objects.preamble
         if self._owes_generators:
             self._rewind()
+        if self._objects.preamble or not start.metadata.generation.step:
+            self._await_loop()
 
     def step_was_read(self) -> None:
-        if not self._start:
-            return
-        frames = [f for f in _stack() if (id(f), f.f_lasti) not in self._callers]
-        if self._enters_loop(frames):
+        if self._start and self._enters_loop(list(filter(self._is_new, self._stack()))):
             self._undo()
-        elif not any(map(_loops, frames)):
-            self._await_loop(frames)
 
-    def _await_loop(self, frames: list[FrameType]) -> None:
-        """Traces the lines of one frame, unless a debugger does so, until its loop begins."""
-        for frame in frames if sys.gettrace() is None else ():
-            lines = {line for _, _, line in frame.f_code.co_lines()}
-            ahead = (loop for loop in _all_loops(frame) if loop.first > frame.f_lineno)
-            if loop := min(
-                (one for one in ahead if one.commits and one.first in lines), default=None
-            ):
-                if not loop.reads_step:
-                    self._awaited, frame.f_trace = range(loop.first, loop.last + 1), self._trace
-                    sys.settrace(_ignore_calls)
-                return
+    def end(self) -> None:
+        start, self._start = self._start, None
+        if self._current and self._current[0] not in map(id, introspection.own_callers()):
+            self._leave_loop()
+        self.stop_tracing()
+        if start and self._owes_generators:
+            self._objects.reload(start.metadata.local_state or {}, [GLOBAL_GENERATORS])
+            self._objects.preamble = []
+            logging.getLogger("inprocess").warning(
+                "inprocess: the loop no longer begins as it did, so its first step drew other "
+                "random numbers than it would have."
+            )
 
-    def _trace(self, frame: FrameType, event: str, value: object) -> Any:
-        if event == "return" or (event == "line" and frame.f_lineno in self._awaited):
-            frame.f_trace = None
-            if sys.gettrace() is _ignore_calls:
-                sys.settrace(None)
-            if event == "line":
-                self._undo()
-        return frame.f_trace
+    def stop_tracing(self) -> None:
+        was_tracing, self._is_tracing, self._current = self._is_tracing, False, None
+        if was_tracing and sys.gettrace() == self._trace_call:
+            sys.settrace(None)
+            for frame in introspection.own_callers():
+                frame.f_trace = None
+
+    def _await_loop(self) -> None:
+        """Traces the user's lines, unless a debugger does, or the loop will give a sign itself."""
+        frames = self._stack()
+        ahead = [loop for f in frames for loop in _own_loops(f) if loop.first > f.f_lineno]
+        loop = next((loop for loop in ahead if loop.commits), None)
+        will_tell = loop.reads_step if loop else any(loop.reads_step for loop in ahead)
+        if not will_tell and sys.gettrace() is None and self._package:
+            self._is_tracing, self._around = True, [one for f in frames for one in _loops(f)]
+            for frame in frames:
+                frame.f_trace = self._trace_line
+            sys.settrace(self._trace_call)
+
+    @uncompiled
+    def _trace_call(self, frame: FrameType, event: str, value: object) -> Any:
+        if self._is_tracing and not self._current and self._is_users(frame) and _own_loops(frame):
+            return self._trace_line
+        return None
+
+    @uncompiled
+    def _trace_line(self, frame: FrameType, event: str, value: object) -> Any:
+        if self._current and self._current[0] == id(frame):
+            loop = self._current[1]
+            if event == "return" or not loop.first <= frame.f_lineno <= loop.last:
+                self._leave_loop()
+        if event == "line" and self._is_tracing and not self._current:
+            for loop in [loop for loop in _loops(frame) if loop not in self._around][:1]:
+                self._enter_loop(frame, loop)
+        return self._trace_line if self._is_tracing else None
+
+    def _enter_loop(self, frame: FrameType, loop: _Loop) -> None:
+        assert self._start
+        self._current, objects = (id(frame), loop), self._objects
+        outer = filter(self._is_new, introspection.callers(frame)[1:])
+        if any(one not in self._around for f in outer for one in _loops(f)):
+            return  # A library's loop has called this, perhaps within a step.
+        if loop.reads_step:
+            if not any(one.commits and one.first > loop.last for one in _own_loops(frame)):
+                self.stop_tracing()
+        elif loop.commits or loop.name in objects.preamble:
+            self.stop_tracing()
+            self._undo()
+        elif not self._start.metadata.generation.step:
+            self._undo()
+            if objects.preamble:
+                self._is_guessing, objects.preamble = True, [*objects.preamble, loop.name]
+
+    def _leave_loop(self) -> None:
+        """It has made no update, so it was not the training loop."""
+        if self._is_guessing:
+            self._objects.preamble = []
+        self._current, self._is_guessing = None, False
+
+    def _stack(self) -> list[FrameType]:
+        """The user's frames. With one of ours, a variable that holds them would make a cycle."""
+        return list(filter(self._is_users, introspection.own_callers()))
+
+    def _is_users(self, frame: FrameType) -> bool:
+        """The script may be installed, as a library is."""
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        return package == self._package or not is_library(frame.f_code.co_filename)
+
+    def _is_new(self, frame: FrameType) -> bool:
+        return (id(frame), frame.f_lasti) not in self._callers
 
     def _undo(self) -> None:
         if not (start := self._start):
@@ -102,16 +169,6 @@ class Preamble:
             objects.reload(then, objects.preamble)
         self._owes_generators = False
 
-    def end(self) -> None:
-        start, self._start = self._start, None
-        if start and self._owes_generators:
-            self._objects.reload(start.metadata.local_state or {}, [GLOBAL_GENERATORS])
-            self._objects.preamble = []
-            logging.getLogger("inprocess").warning(
-                "inprocess: the loop no longer begins by reading memory.step, so its first step "
-                "drew other random numbers than it would have."
-            )
-
     def _enters_loop(self, frames: list[FrameType]) -> bool:
         """Whether the step is read in the head of a loop, for the first time, and in no body."""
         loops = _loops(frames[0]) if frames else []
@@ -124,32 +181,36 @@ class Preamble:
         return is_first
 
 
-@uncompiled
-def _ignore_calls(frame: FrameType, event: str, value: object) -> None:
-    """A frame's own trace function is called only while its thread has one."""
-
-
 def _is_written(start: Snapshot) -> bool:
     return bool(start.watch and not start.watch.is_unchanged())
 
 
-def _stack() -> list[FrameType]:
-    """The user's frames. With one of ours, a variable that holds the list would make a cycle."""
-    return [f for f in introspection.own_callers() if _is_users(f)]
-
-
-def _is_users(frame: FrameType) -> bool:
-    return not is_library(frame.f_code.co_filename)
+def _package_of_script() -> str | None:
+    """The package that has called `remember`. `None` for an adapter, whose trainer has the loop."""
+    modules = [str(frame.f_globals.get("__name__")) for frame in introspection.own_callers()]
+    ours = list(itertools.takewhile(lambda name: name.startswith("inprocess."), modules))
+    if any(name.startswith("inprocess.integrations.") and name.endswith("_run") for name in ours):
+        return None
+    return modules[len(ours)].partition(".")[0]
 
 
 def _loops(frame: FrameType) -> list[_Loop]:
     """Those of its function that the frame stands in."""
-    first, line = frame.f_code.co_firstlineno, frame.f_lineno
-    return [loop for loop in _all_loops(frame) if first <= loop.first <= line <= loop.last]
+    return [loop for loop in _own_loops(frame) if loop.first <= frame.f_lineno <= loop.last]
 
 
-def _all_loops(frame: FrameType) -> list[_Loop]:
-    return _parse("".join(linecache.getlines(frame.f_code.co_filename)))
+def _own_loops(frame: FrameType) -> list[_Loop]:
+    """Those of its function, in the order of their lines."""
+    return _loops_of(frame.f_code, frame.f_code.co_filename)
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_of(code: CodeType, file: str) -> list[_Loop]:
+    """A comprehension or a lambda has no loop, though it may share a line with one."""
+    if code.co_name.startswith("<") and code.co_name != "<module>":
+        return []
+    lines = {line for _, _, line in code.co_lines()}
+    return sorted(loop for loop in _parse("".join(linecache.getlines(file))) if loop.first in lines)
 
 
 @functools.lru_cache(maxsize=8)
@@ -157,7 +218,8 @@ def _parse(source: str) -> list[_Loop]:
     def describe(loop: ast.For | ast.While) -> _Loop:
         head = loop.iter if isinstance(loop, ast.For) else loop.test
         lines = loop.lineno, head.end_lineno or 0, loop.end_lineno or 0
-        return _Loop(*lines, _names(loop, "commit"), _names(head, "step"))
+        name = _LOOP + ast.unparse(head)
+        return _Loop(*lines, _names(loop, "commit"), _names(head, "step"), name)
 
     with contextlib.suppress(SyntaxError, ValueError):  # The file has been edited meanwhile.
         return [

@@ -1,6 +1,9 @@
 """Code between `remember` and the loop, which runs again after each restore."""
 
 import functools
+import inspect
+import runpy
+import sched
 import sys
 
 import pytest
@@ -58,7 +61,6 @@ def test_it_counts_once_where_the_loop_starts_from_a_variable(run, name):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         memory = call.remember(model=model, optimizer=optimizer, scheduler=scheduler)
-        assert sys.gettrace() is None
         epoch, first = divmod(memory.step, 2)
         target = PREAMBLES[name](model, scheduler)
         if faults and call.iteration == 1:
@@ -78,6 +80,71 @@ def test_it_counts_once_where_the_loop_starts_from_a_variable(run, name):
 
     faulty, clean = (run(functools.partial(train, on), 1).returned[0] for on in (True, False))
     assert (faulty[0], faulty[1]) == (2, clean[1])
+
+
+def from_a_variable(memory, step):
+    done = memory.step
+    while done < 4:
+        step()
+        done += 1
+
+
+def until_told(memory, step):
+    while True:
+        if step() == 4:
+            break
+
+
+def in_a_library(memory, step):
+    """Its first loop of the user's is within a step, and so must not pass for the training loop."""
+    clock = sched.scheduler()
+    [clock.enterabs(index, 0, step) for index in range(4 - memory.step)]
+    clock.run()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("loop", [from_a_variable, until_told, in_a_library])
+def test_it_counts_once_where_the_loop_commits_through_a_function(run, loop, compiled):
+    def train(faults, me, call):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        memory, target = call.remember(model=model, optimizer=optimizer, scheduler=scheduler), 0
+        forward = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+        for _ in range(2 * (loop is not in_a_library)):
+            target = target + torch.randn(4, 2)
+            scheduler.step()
+
+        def step():
+            loss = forward(torch.randn(4, 2)).sum()
+            for _ in range(2):
+                (loss + (forward(torch.randn(4, 2)) - target).square().mean()).backward()
+                if (call.iteration, memory.step) in faults:
+                    throw()
+                optimizer.step()
+                optimizer.zero_grad()
+                loss = 0
+            scheduler.step()
+            memory.commit()
+            assert sys.gettrace() is None
+            return memory.step
+
+        loop(memory, step)
+        return call.iteration, [value.tolist() for value in model.state_dict().values()]
+
+    plans = [(0, 0), (1, 2), (2, 2), (3, 3)], []
+    faulty, clean = (run(functools.partial(train, plan), 1).returned[0] for plan in plans)
+    assert (faulty[0], faulty[1]) == (4, clean[1])
+
+
+def test_it_counts_once_in_a_script_that_is_installed(run, tmp_path):
+    (file := tmp_path / "site-packages" / "script.py").parent.mkdir()
+    file.write_text(inspect.getsource(training))
+    installed = runpy.run_path(str(file), globals(), "script")["training"]
+    faulty, clean = (run(installed(PREAMBLES["draws"], faults), 1) for faults in ((2,), ()))
+    assert len(faulty.events("resumed")) == 1
+    assert faulty.returned == clean.returned != {}
 
 
 def test_writing_over_the_restored_weights_ends_the_job(run):
