@@ -187,7 +187,8 @@ class Wrapper:
             if overrides:
                 names = [PREFIX + name.upper() for name in overrides]
                 given = ", ".join(f"{name}={shown(name)!r}" for name in names)
-                _log.warning("inprocess: the environment overrides the code: %s.", given)
+                does = "overrides the code:" if overrides.keys() & self._options else "sets"
+                _log.warning("inprocess: the environment %s %s.", does, given)
         return config
 
 

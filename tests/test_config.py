@@ -113,6 +113,8 @@ def test_environment_overrides_keywords_which_override_the_config(monkeypatch, c
     unknown, override = caplog.messages
     assert unknown.endswith("Did you mean INPROCESS_BARRIER_TIMEOUT?")
     assert override.endswith("overrides the code: INPROCESS_SOFT_TIMEOUT='3s'.")
+    Wrapper()._configure()
+    assert caplog.messages[-1].endswith("the environment sets INPROCESS_SOFT_TIMEOUT='3s'.")
 
 
 @pytest.mark.parametrize(

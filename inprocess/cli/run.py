@@ -9,7 +9,7 @@ import shlex
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
@@ -26,6 +26,7 @@ from inprocess.rank_assignment._groups import ReplicaGroups, check_size
 
 _MOST_REPLACEMENTS = FIELDS["max_replacements"].default
 _MOST_PROCESSES = 1024
+_OWN_FLAGS = {"--inject", "--respawn", "--resume-args", "--wrap"}
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -101,8 +102,7 @@ def run(
       inprocess run --nproc gpu --nnodes 4 --node-rank 0 --respawn train.py
       torchrun --nproc-per-node 8 -m inprocess run train.py
     """
-    if not module and not os.path.exists(script):
-        raise click.ClickException(f"The script {script!r} does not exist.")
+    _check_script(script, module, arguments)
     if inject:
         os.environ["INPROCESS_INJECT"] = ";".join(inject)
     stack = click.get_current_context().with_resource(contextlib.ExitStack())
@@ -111,23 +111,12 @@ def run(
         flags = schedulers.torchrun_flags(os.environ)
         nnodes = nnodes or values.whole_number(flags, "PET_NNODES") or 1
         count = _count(nproc or flags.get("PET_NPROC_PER_NODE"))
-        if nnodes > 1:
-            environs = _one_host(count or 1, nnodes, node_rank)
-        elif node_rank:
-            raise ValueError("--node-rank needs --nnodes, the number of hosts.")
-        else:
-            environs = whole_job(count, port) if count else [_one_rank()]
+        environs = _environs(count, nnodes, node_rank, port)
         ours = {variables.RESPAWN: {None: "default", True: "on", False: "off"}[respawn]}
         if resume_args is not None:
             ours[variables.RESUME_ARGUMENTS] = _checked(resume_args, wrap)
         options, grace = from_environment(os.environ)[0], _seconds(shutdown_timeout)
-        if groups := options.get("replica_groups"):
-            size, spares = Launch.read(environs[0]).world_size, str(options.get("spares", 0))
-            check_size(ReplicaGroups(str(groups)), int(spares), size)
-        if plan := options.get("inject"):
-            from inprocess._text.fault_plan import parse
-
-            parse(str(plan), Launch.read(environs[0]).world_size)
+        _check_options(options, environs[0])
         logs = Logs(log_dir, tee, stack)
         for environ in environs:
             logs.open(environ)
@@ -156,7 +145,7 @@ def run(
         finally:
             end_descendants()
             records.remove_drafts(records.read_all(Path(folder)))
-        if plan and not code and not supervisor.met_a_wrapper:
+        if options.get("inject") and not code and not supervisor.met_a_wrapper:
             raise click.ClickException(
                 "No fault was injected, since the script never entered a wrapper. "
                 "Add --wrap to run an unmodified script."
@@ -164,6 +153,35 @@ def run(
     if code and log_dir:
         click.echo(f"inprocess run: exits with code {code}. The logs are in {log_dir}.", err=True)
     sys.exit(code)
+
+
+def _check_script(script: str, is_module: bool, arguments: tuple[str, ...]) -> None:
+    """A script that reads no arguments would ignore a misplaced option of ours."""
+    if not is_module and not os.path.exists(script):
+        raise click.ClickException(f"The script {script!r} does not exist.")
+    for flag in sorted({word.partition("=")[0] for word in arguments} & _OWN_FLAGS):
+        text = f"{flag} comes after the script, so it goes to the script. Ours go ahead of it."
+        click.echo(f"inprocess run: {text}", err=True)
+
+
+def _check_options(options: Mapping[str, object], environ: Mapping[str, str]) -> None:
+    """Refuses here, once, what each rank would refuse after importing torch."""
+    if groups := options.get("replica_groups"):
+        spares = int(str(options.get("spares", 0)))
+        check_size(ReplicaGroups(str(groups)), spares, Launch.read(environ).world_size)
+    if plan := options.get("inject"):
+        from inprocess._text.fault_plan import parse
+
+        parse(str(plan), Launch.read(environ).world_size)
+
+
+def _environs(count: int | None, nnodes: int, node: int | None, port: int) -> list[dict[str, str]]:
+    """The environment of each rank that this command starts."""
+    if nnodes > 1:
+        return _one_host(count or 1, nnodes, node)
+    if node:
+        raise ValueError("--node-rank needs --nnodes, the number of hosts.")
+    return whole_job(count, port) if count else [_one_rank()]
 
 
 def _count(nproc: str | None) -> int | None:

@@ -61,6 +61,11 @@ def test_passes_ranks_and_arguments(launch):
     assert exit_code == 0
 
 
+def test_says_that_an_option_of_ours_has_gone_to_the_script(launch):
+    output, exit_code = finish(launch("pass", "--inject=kill:rank=0,step=1"))
+    assert (output.count("--inject comes after the script"), exit_code) == (1, 0)
+
+
 def test_keeps_the_master_port_from_other_sockets_until_rank_0_listens(launch):
     code = """
 import os, socket

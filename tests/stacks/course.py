@@ -140,7 +140,7 @@ def show_every_leak():
 
 def complaints(job):
     """Our lines, but for those of any restart."""
-    usual = " ended| raised|from the copy|the environment overrides|is attached"
+    usual = " ended| raised|from the copy|the environment|is attached"
     return [
         line for line in re.findall("inprocess: .*", job.output()) if not re.search(usual, line)
     ]

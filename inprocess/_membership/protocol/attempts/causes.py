@@ -60,7 +60,7 @@ class FaultAnalysis:
             deed = self._deed(kind, culprits[0])
             likewise = f", as did {m.named(culprits[1:])}" if culprits[1:] else ""
             who = self.reports.get(culprits[0], m.Report()).who or peers[culprits[0]]
-            text = f"{who} {deed}{likewise}"
+            text = f"{who} {deed.removesuffix('.') if likewise else deed}{likewise}"
         if others := [rank for rank in self.losses if kind != "loss" or rank not in culprits]:
             more = f", and {m.named(others[1:])} went too" if others[1:] else ""
             text += f"; {peers[others[0]]} {self.losses[others[0]].text}{more}"
