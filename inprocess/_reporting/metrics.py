@@ -8,7 +8,7 @@ import socketserver
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -116,69 +116,100 @@ def _binds(sock: socket.socket, name: str) -> bool:
     return True
 
 
-def render(figures: m.Figures) -> Iterator[Metric]:
-    """The series of a job with replica groups have the label `group`."""
-    names = ["group"] * any(group.name for group in figures.groups)
+class _Series(NamedTuple):
+    """One metric of a replica group. With `labels`, `read` gives a value for each set of them."""
 
-    def family(
-        kind: Any, name: str, text: str, rows: Callable[[m.GroupFigures], Any], *more: str
-    ) -> Any:
-        made = kind(f"inprocess_{name}", text, labels=[*names, *more])
-        for group in figures.groups:
-            found = rows(group)
-            for key, value in found.items() if more else [((), found)]:
-                if value is not None:
-                    labels = [key] if isinstance(key, str) else list(key)
-                    _add(made, [*[group.name] * len(names), *labels], value)
-        return made
+    kind: Any
+    name: str
+    text: str
+    read: Callable[[m.GroupFigures], Any]
+    labels: tuple[str, ...] = ()
 
-    def restarts(group: m.GroupFigures) -> dict[str, int]:
-        return {cause: group.restarts.get(cause, 0) for cause in _CAUSES}
 
-    def badput(group: m.GroupFigures) -> dict[str, float]:
-        return {cause: group.account.seconds.get(cause, 0.0) for cause in accounts.BADPUT}
+def _last_progress(group: m.GroupFigures) -> float | None:
+    account = group.account
+    return account.stepped_at or account.at - accounts.elapsed(account.seconds) or None
 
-    def age(group: m.GroupFigures) -> float | None:
-        return max(time.time() - at, 0) if (at := group.account.saved_at) else None
 
-    def seconds(cause: str) -> Callable[[m.GroupFigures], float]:
-        return lambda group: group.account.seconds.get(cause, 0.0)
-
-    def slow(field: str) -> Callable[[m.GroupFigures], dict[tuple[str, str], float]]:
-        return lambda g: {(str(s.rank), s.host): getattr(s.slowness, field) for s in g.stragglers}
-
-    yield family(Counter, "restarts", "Restarts, by the cause of each.", restarts, "cause")
-    yield family(Counter, "goodput_seconds", "Time in steps that have ended.", seconds("steps"))
-    text = "The part of the goodput that a restart has since thrown away."
-    yield family(Counter, "lost_seconds", text, seconds("lost_steps"))
-    yield family(Counter, "badput_seconds", "Time outside steps, by its cause.", badput, "cause")
-    yield family(Gauge, "step", "The last step that has ended.", lambda g: g.account.step)
-    text = "When the last step ended or, before the first, when the job began."
-    yield family(
+_SERIES = [
+    _Series(
+        Counter,
+        "restarts",
+        "Restarts, by the cause of each.",
+        lambda g: {(cause,): g.restarts.get(cause, 0) for cause in _CAUSES},
+        ("cause",),
+    ),
+    _Series(
+        Counter,
+        "goodput_seconds",
+        "Time in steps that have ended.",
+        lambda g: g.account.seconds.get("steps", 0.0),
+    ),
+    _Series(
+        Counter,
+        "lost_seconds",
+        "The part of the goodput that a restart has since thrown away.",
+        lambda g: g.account.seconds.get("lost_steps", 0.0),
+    ),
+    _Series(
+        Counter,
+        "badput_seconds",
+        "Time outside steps, by its cause.",
+        lambda g: {(cause,): g.account.seconds.get(cause, 0.0) for cause in accounts.BADPUT},
+        ("cause",),
+    ),
+    _Series(Gauge, "step", "The last step that has ended.", lambda g: g.account.step),
+    _Series(
         Gauge,
         "last_progress_timestamp_seconds",
-        text,
-        lambda g: (
-            g.account.stepped_at or g.account.at - accounts.elapsed(g.account.seconds) or None
-        ),
-    )
-    yield family(Gauge, "checkpoint_age_seconds", "Since the last checkpoint was written.", age)
-    yield family(
+        "When the last step ended or, before the first, when the job began.",
+        _last_progress,
+    ),
+    _Series(
+        Gauge,
+        "checkpoint_age_seconds",
+        "Since the last checkpoint was written.",
+        lambda g: max(time.time() - g.account.saved_at, 0) if g.account.saved_at else None,
+    ),
+    _Series(
         HistogramMetricFamily,
         "step_duration_seconds",
         "The time of each step.",
         lambda g: (g.account.step_times, accounts.STEP_BOUNDS),
-    )
-    yield family(
+    ),
+    _Series(
         HistogramMetricFamily,
         "outage_duration_seconds",
         "From the last step before a fault to the end of the first after it.",
         lambda g: (g.account.outages, accounts.OUTAGE_BOUNDS),
-    )
-    text = "How many times as long a slow rank works as its peers."
-    yield family(Gauge, "straggler_slowdown_ratio", text, slow("factor"), "rank", "host")
-    text = "The share of each step that the job waits for a slow rank."
-    yield family(Gauge, "straggler_cost_ratio", text, slow("cost"), "rank", "host")
+    ),
+    _Series(
+        Gauge,
+        "straggler_slowdown_ratio",
+        "How many times as long a slow rank works as its peers.",
+        lambda g: {(str(one.rank), one.host): one.slowness.factor for one in g.stragglers},
+        ("rank", "host"),
+    ),
+    _Series(
+        Gauge,
+        "straggler_cost_ratio",
+        "The share of each step that the job waits for a slow rank.",
+        lambda g: {(str(one.rank), one.host): one.slowness.cost for one in g.stragglers},
+        ("rank", "host"),
+    ),
+]
+
+
+def render(figures: m.Figures) -> Iterator[Metric]:
+    """The series of a job with replica groups have the label `group`."""
+    is_named = any(group.name for group in figures.groups)
+    for kind, name, text, read, labels in _SERIES:
+        family = kind(f"inprocess_{name}", text, labels=["group"] * is_named + list(labels))
+        for group in figures.groups:
+            for key, value in read(group).items() if labels else [((), read(group))]:
+                if value is not None:
+                    _add(family, [group.name] * is_named + list(key), value)
+        yield family
     ranks = Gauge("inprocess_ranks", "Launch ranks, by role and health.", labels=["role", "health"])
     for role, health, count in figures.ranks:
         ranks.add_metric([role, health.lower()], count)

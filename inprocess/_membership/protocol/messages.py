@@ -59,6 +59,10 @@ class Value(Struct, frozen=True, omit_defaults=True):
     """A value on the wire. Its field names are the format, as is a message's class name."""
 
 
+class Message(Value, frozen=True, tag=True):
+    """One line on a link."""
+
+
 class Peer(Value, frozen=True):
     """One process, and where it listens."""
 
@@ -80,6 +84,9 @@ class Peer(Value, frozen=True):
 
     def __str__(self) -> str:
         return f"rank {slot(self.rank)} ({self.host}, pid {self.pid})"
+
+
+# What the messages carry about an attempt
 
 
 class FailedAt(Value, frozen=True):
@@ -348,33 +355,7 @@ class Cause(Value, frozen=True):
     remembers: bool = False
 
 
-class Silence(Value, frozen=True):
-    """How a rank lost the coordinator of its last roster, if that is not known to be dead."""
-
-    leader: int
-    seconds: float
-    """Since the last contact with any process of that coordinator's machine."""
-    monitored: tuple[int, ...]
-    """The processes there whose lease counts from an answer of this rank."""
-    votes: tuple[int, ...]
-    """Whom the rank has voted for since, and who voted for it if it has led."""
-
-
-class Message(Value, frozen=True, tag=True):
-    """One line on a link."""
-
-
-class Seat(Value, frozen=True):
-    """A process's place in the last plan that it got, in a job with `replica_groups`."""
-
-    group: int
-    attempt: int
-    rank: int
-    has_started: bool
-    has_completed: bool
-    store: tuple[str, int] | None
-    """The attempt's, for as long as it can run on under another coordinator."""
-    is_running: bool
+# Rounds between replica groups
 
 
 class RoundKind(Value, frozen=True):
@@ -456,6 +437,41 @@ class Stuck(Message, frozen=True):
     """Zero withdraws that."""
 
 
+# Elections and membership
+
+
+class Silence(Value, frozen=True):
+    """How a rank lost the coordinator of its last roster, if that is not known to be dead."""
+
+    leader: int
+    seconds: float
+    """Since the last contact with any process of that coordinator's machine."""
+    monitored: tuple[int, ...]
+    """The processes there whose lease counts from an answer of this rank."""
+    votes: tuple[int, ...]
+    """Whom the rank has voted for since, and who voted for it if it has led."""
+
+
+class Seat(Value, frozen=True):
+    """A process's place in the last plan that it got, in a job with `replica_groups`."""
+
+    group: int
+    attempt: int
+    rank: int
+    has_started: bool
+    has_completed: bool
+    store: tuple[str, int] | None
+    """The attempt's, for as long as it can run on under another coordinator."""
+    is_running: bool
+
+
+class Offer(Message, frozen=True):
+    """A candidate's first word to one who dials it."""
+
+    leading: bool
+    resigned: bool
+
+
 class Join(Message, frozen=True):
     """A vote for the receiver, with all that the sender knows."""
 
@@ -477,10 +493,90 @@ class Join(Message, frozen=True):
     rounds: tuple[PastRound, ...] = ()
 
 
+class Welcome(Message, frozen=True):
+    """The sender leads, and counts the receiver in."""
+
+
+class Update(Message, frozen=True):
+    """The receiver's contacts: the successors, and the processes of its machine."""
+
+    line: tuple[Peer, ...]
+    mates: tuple[Peer, ...]
+    view: View | None
+    one_machine: bool = False
+    """No voter is on any other."""
+    self_sufficient: bool = False
+    """The coordinator's machine is a quorum by itself."""
+
+
 class Hello(Message, frozen=True):
     """Opens a successor's idle link to a process of the coordinator's machine, and answers that."""
 
     rank: int
+
+
+class Roll(Message, frozen=True):
+    """A roll call, which each rank sends back."""
+
+    serial: int
+    settles: bool = False
+    """Every process is present or dead. In a job without `replica_groups`, a `Plan` says that."""
+
+
+class Beat(Message, frozen=True):
+    """The coordinator's heartbeat, which may ask for an `Alive`."""
+
+    asks: bool
+
+
+class Alive(Message, frozen=True):
+    """Answers a `Beat` with the function's progress."""
+
+    idle: float
+    step: int | None = None
+    outage: dict[str, float] = {}
+    """The phases of the one before this attempt."""
+
+
+class Renewal(Message, frozen=True):
+    """The coordinator still runs and has a quorum. It tells its own machine, every few seconds."""
+
+
+class Confirm(Message, frozen=True):
+    """The sender was suspended. The coordinator sends this back if it is still a member."""
+
+    serial: int
+
+
+class Checked(Message, frozen=True):
+    """What the sender makes of its own probes, and whom that concerns."""
+
+    entry: LedgerEntry
+    scope: Extent = "rank"
+    drain: bool = False
+    """Its GPU may finish the work under way, but is to take no more."""
+
+
+class Gone(Message, frozen=True):
+    """These processes of the sender's machine are dead."""
+
+    ranks: dict[int, Loss]
+
+
+class Leave(Message, frozen=True):
+    """Says why the link is about to close. Both a rank and a coordinator may send it."""
+
+    loss: Loss
+    report: Report = Report()
+
+
+class Dying(Message, frozen=True):
+    """The sender's own timer is about to kill it."""
+
+    loss: Loss
+
+
+# An attempt, from the plan to its end
 
 
 class Arrive(Message, frozen=True):
@@ -497,6 +593,60 @@ class Arrive(Message, frozen=True):
     """Under `--wrap`, the `LOCAL_RANK` with which it has started CUDA."""
     saved: tuple[SavedFile, ...] = ()
     """What it has saved or heard of since the last plan."""
+
+
+class Plan(Message, frozen=True):
+    """The receiver's rank in the next attempt."""
+
+    serial: int
+    attempt: int
+    rank: int
+    world_size: int
+    active_world_size: int
+    cause: Cause | None = None
+    blamed: bool = False
+    score: Score = Score()
+    census: Census | None = None
+    """For the first rank and the last, so that the loss of one loses no record."""
+    replay: Replay = Replay()
+    local: LocalPlacement | None = None
+    saved: tuple[SavedFile, ...] = ()
+    group: int = 0
+    account: Account | None = None
+    """For the first active rank and the last, which keep it."""
+    promotions: str = ""
+    """This and the rest are for rank 0 alone."""
+    speaker_was_lost: bool = False
+
+
+class Ready(Message, frozen=True):
+    """Acknowledges a plan. Rank 0 adds the port of its store."""
+
+    serial: int
+    port: int = 0
+
+
+class Start(Message, frozen=True):
+    """All have acknowledged the plan. Gives the address of the attempt's store."""
+
+    address: str
+    port: int
+    elapsed: float = 0.0
+    """Since the coordinator learned that the last attempt was over."""
+    stopped: float = 0.0
+    """Since any rank stopped it. That may have been before this coordinator was elected."""
+    waited: float = 0.0
+    """The part of that in which too few processes were left."""
+
+
+class Standby(Message, frozen=True):
+    """Tells a replacement of the running attempt, so that it can warm up."""
+
+    address: str
+    port: int
+    attempt: int
+    active_world_size: int
+    group: int = 0
 
 
 class Saved(Message, frozen=True):
@@ -520,11 +670,17 @@ class Idle(Message, frozen=True):
     """Zero withdraws that."""
 
 
-class Ready(Message, frozen=True):
-    """Acknowledges a plan. Rank 0 adds the port of its store."""
+class Extend(Message, frozen=True):
+    """Extends the timeouts of those who wait for the sender, this strongly. Zero withdraws that."""
 
-    serial: int
-    port: int = 0
+    strength: float
+
+
+class Extension(Message, frozen=True):
+    """The strongest extension that any rank gives, and whether the coordinator's own gives one."""
+
+    strength: float = 0.0
+    coordinator: bool = False
 
 
 class AttemptFailed(Message, frozen=True):
@@ -540,6 +696,16 @@ class Failing(Message, frozen=True):
     """Instead, the coordinator says that a signal has cut one short."""
 
 
+class Stop(Message, frozen=True):
+    """The attempt is over."""
+
+    loss: bool
+    dump: bool = False
+    planned: str = ""
+    idle: bool = False
+    """No rank does any work, so each counts as stalled."""
+
+
 class Draining(Message, frozen=True):
     """From a rank with a GPU whose attempt is ending: whether it may still use a result."""
 
@@ -550,17 +716,21 @@ class Abort(Message, frozen=True):
     """All have drained, or have been silent for too long, so collectives may be aborted."""
 
 
-class Confirm(Message, frozen=True):
-    """The sender was suspended. The coordinator sends this back if it is still a member."""
-
-    serial: int
-
-
 class Returned(Message, frozen=True):
     """The sender's function has returned."""
 
     cut_short: str = ""
     """How, if a signal made it exit. The job then cannot complete in this attempt."""
+
+
+class Completed(Message, frozen=True):
+    """All ranks of the receiver's group have returned, while other groups may run on."""
+
+
+class Finish(Message, frozen=True):
+    """All have returned. Sent twice: `known` adds that every live rank has heard so."""
+
+    known: bool
 
 
 class Finished(Message, frozen=True):
@@ -569,13 +739,51 @@ class Finished(Message, frozen=True):
     known: bool
 
 
-class Alive(Message, frozen=True):
-    """Answers a `Beat` with the function's progress."""
+class Quit(Message, frozen=True):
+    """Ends the job on every rank."""
 
-    idle: float
-    step: int | None = None
-    outage: dict[str, float] = {}
-    """The phases of the one before this attempt."""
+    text: str
+    for_good: bool = False
+    of_group: bool = False
+    """Only the sender's replica group cannot go on, which ends a job that needs it."""
+
+
+# Safe points
+
+
+class Preempt(Message, frozen=True):
+    """The sender got `preemption_signal`."""
+
+
+class Poll(Message, frozen=True):
+    """Asks how many safe points a rank has reached."""
+
+    serial: int
+    action: Action
+
+
+class Count(Message, frozen=True):
+    """Answers a `Poll`."""
+
+    serial: int
+    reached: int
+
+
+class Target(Message, frozen=True):
+    """The safe point at which all ranks act."""
+
+    serial: int
+    at: int
+    action: Action
+
+
+class Parked(Message, frozen=True):
+    """The sender waits at that safe point."""
+
+    serial: int
+
+
+# Goodput, stragglers and metrics
 
 
 class Progress(Message, frozen=True):
@@ -636,87 +844,7 @@ class Scrape(Message, frozen=True):
     """Asks for the `Figures`."""
 
 
-class Extend(Message, frozen=True):
-    """Extends the timeouts of those who wait for the sender, this strongly. Zero withdraws that."""
-
-    strength: float
-
-
-class Gone(Message, frozen=True):
-    """These processes of the sender's machine are dead."""
-
-    ranks: dict[int, Loss]
-
-
-class Leave(Message, frozen=True):
-    """Says why the link is about to close. Both a rank and a coordinator may send it."""
-
-    loss: Loss
-    report: Report = Report()
-
-
-class Dying(Message, frozen=True):
-    """The sender's own timer is about to kill it."""
-
-    loss: Loss
-
-
-class Quit(Message, frozen=True):
-    """Ends the job on every rank."""
-
-    text: str
-    for_good: bool = False
-    of_group: bool = False
-    """Only the sender's replica group cannot go on, which ends a job that needs it."""
-
-
-class Checked(Message, frozen=True):
-    """What the sender makes of its own probes, and whom that concerns."""
-
-    entry: LedgerEntry
-    scope: Extent = "rank"
-    drain: bool = False
-    """Its GPU may finish the work under way, but is to take no more."""
-
-
-class Roll(Message, frozen=True):
-    """A roll call, which each rank sends back."""
-
-    serial: int
-    settles: bool = False
-    """Every process is present or dead. In a job without `replica_groups`, a `Plan` says that."""
-
-
-class Preempt(Message, frozen=True):
-    """The sender got `preemption_signal`."""
-
-
-class Poll(Message, frozen=True):
-    """Asks how many safe points a rank has reached."""
-
-    serial: int
-    action: Action
-
-
-class Count(Message, frozen=True):
-    """Answers a `Poll`."""
-
-    serial: int
-    reached: int
-
-
-class Target(Message, frozen=True):
-    """The safe point at which all ranks act."""
-
-    serial: int
-    at: int
-    action: Action
-
-
-class Parked(Message, frozen=True):
-    """The sender waits at that safe point."""
-
-    serial: int
+# Launchers and operators
 
 
 class Watch(Message, frozen=True):
@@ -793,111 +921,7 @@ class Notice(Message, frozen=True):
     outcome: Literal["", "done", "refused"] = ""
 
 
-class Offer(Message, frozen=True):
-    """A candidate's first word to one who dials it."""
-
-    leading: bool
-    resigned: bool
-
-
-class Welcome(Message, frozen=True):
-    """The sender leads, and counts the receiver in."""
-
-
-class Update(Message, frozen=True):
-    """The receiver's contacts: the successors, and the processes of its machine."""
-
-    line: tuple[Peer, ...]
-    mates: tuple[Peer, ...]
-    view: View | None
-    one_machine: bool = False
-    """No voter is on any other."""
-    self_sufficient: bool = False
-    """The coordinator's machine is a quorum by itself."""
-
-
-class Plan(Message, frozen=True):
-    """The receiver's rank in the next attempt."""
-
-    serial: int
-    attempt: int
-    rank: int
-    world_size: int
-    active_world_size: int
-    cause: Cause | None = None
-    blamed: bool = False
-    score: Score = Score()
-    census: Census | None = None
-    """For the first rank and the last, so that the loss of one loses no record."""
-    replay: Replay = Replay()
-    local: LocalPlacement | None = None
-    saved: tuple[SavedFile, ...] = ()
-    group: int = 0
-    account: Account | None = None
-    """For the first active rank and the last, which keep it."""
-    promotions: str = ""
-    """This and the rest are for rank 0 alone."""
-    speaker_was_lost: bool = False
-
-
-class Start(Message, frozen=True):
-    """All have acknowledged the plan. Gives the address of the attempt's store."""
-
-    address: str
-    port: int
-    elapsed: float = 0.0
-    """Since the coordinator learned that the last attempt was over."""
-    stopped: float = 0.0
-    """Since any rank stopped it. That may have been before this coordinator was elected."""
-    waited: float = 0.0
-    """The part of that in which too few processes were left."""
-
-
-class Standby(Message, frozen=True):
-    """Tells a replacement of the running attempt, so that it can warm up."""
-
-    address: str
-    port: int
-    attempt: int
-    active_world_size: int
-    group: int = 0
-
-
-class Stop(Message, frozen=True):
-    """The attempt is over."""
-
-    loss: bool
-    dump: bool = False
-    planned: str = ""
-    idle: bool = False
-    """No rank does any work, so each counts as stalled."""
-
-
-class Beat(Message, frozen=True):
-    """The coordinator's heartbeat, which may ask for an `Alive`."""
-
-    asks: bool
-
-
-class Renewal(Message, frozen=True):
-    """The coordinator still runs and has a quorum. It tells its own machine, every few seconds."""
-
-
-class Extension(Message, frozen=True):
-    """The strongest extension that any rank gives, and whether the coordinator's own gives one."""
-
-    strength: float = 0.0
-    coordinator: bool = False
-
-
-class Completed(Message, frozen=True):
-    """All ranks of the receiver's group have returned, while other groups may run on."""
-
-
-class Finish(Message, frozen=True):
-    """All have returned. Sent twice: `known` adds that every live rank has heard so."""
-
-    known: bool
+# Verdicts
 
 
 class Release(Message, frozen=True):
