@@ -1,4 +1,4 @@
-"""The journal: its records, and how they are written and read. docs/operating.md has the format."""
+"""The journal: its records, and how they are written and read. docs/journal.md has the format."""
 
 import functools
 import logging

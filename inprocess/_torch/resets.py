@@ -200,7 +200,7 @@ class Resets(Participant):
             if missed := self._missed or next(unfit, None):
                 raise RestartError(
                     f"This process was {_last_placement} and would give wrong results as "
-                    f"{placement}: {missed}. Install a version that docs/frameworks.md lists."
+                    f"{placement}: {missed}. Install a version that docs/support.md lists."
                 )
         _last_placement = placement
         with contextlib.suppress(KeyError, AttributeError):

@@ -251,7 +251,7 @@ class Hooks:
         if not hasattr(owner, name):
             raise TypeError(
                 f"remember() needs {type(owner).__name__}.{name}, which this version lacks. "
-                "Install the one that docs/frameworks.md lists."
+                "Install the one that docs/support.md lists."
             )
         fields = vars(owner)
         own = {name: fields[name]} if name in fields else {}

@@ -29,7 +29,7 @@ SEEDS = {
     "groups_at_every_step": 1400,
 }
 
-# The worst cases of docs/faults.md, from the fault to the next attempt.
+# The worst cases of docs/network.md, from the fault to the next attempt.
 SILENT_HOST = {TIMING: 15, DEFAULTS: 51}
 ROUND_TRIPS = 0.5
 

@@ -43,7 +43,7 @@ class Process:
 
     @property
     def is_bound(self):
-        """Whether the promise of one roster covers it now. docs/faults.md has the exception."""
+        """Whether the promise of one roster covers it now. docs/network.md has the exception."""
         is_unwinding_late = self.was_frozen_with_its_leader and self.node.member.stop
         return self.paused_at is None and not is_unwinding_late
 

@@ -1,4 +1,4 @@
-"""The options that the protocol reads, and the arithmetic of leases in docs/faults.md."""
+"""The options that the protocol reads, and the arithmetic of leases in docs/network.md."""
 
 import math
 

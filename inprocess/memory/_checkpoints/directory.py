@@ -1,4 +1,4 @@
-"""The directory of checkpoints, which other jobs may be using too. docs/memory.md has the format.
+"""The directory of checkpoints, which other jobs may use too. docs/checkpoints.md has the format.
 
 A job may resume from the checkpoints that it wrote, and from those that it found at its launch.
 It marks the latter on the disk, where a spare or a replacement can see it. It deletes only what it
