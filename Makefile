@@ -5,7 +5,7 @@ ON_STAND_IN := $(BIN)/python -m tests.nccl.build -m pytest tests/gpu tests/nccl 
 VERSIONS ?= 3.11-2.11.0 3.14-2.16.0
 QUICK := tests/_backends tests/_diagnostics tests/_os tests/_membership/test_failover.py \
   tests/_restart/test_restart.py tests/_torch/test_reentry.py tests/_watchdog/test_interrupt.py \
-  tests/memory/test_exactness.py tests/release tests/test_wrapper.py
+  tests/memory/test_exactness.py tests/memory/test_preamble.py tests/release tests/test_wrapper.py
 
 .PHONY: test test-nccl test-gpu test-versions demo soak bench docs
 

@@ -185,6 +185,7 @@ def test_flight_recorder_is_saved(run, tmp_path):
     assert b"all_reduce" in (tmp_path / "trace/iteration_0/rank_2").read_bytes()
 
 
+@pytest.mark.soak
 def test_checkpoint_process_is_ended_and_made_anew(run):
     def train(me, call):
         import torch.distributed.checkpoint as dcp

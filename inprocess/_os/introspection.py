@@ -6,6 +6,7 @@ tuples that are still being built, whose builders fail if they resume while the 
 look is a chain of built-ins, which runs with no bytecode, no collection and so no thread switch.
 """
 
+import ctypes
 import gc
 import operator
 import os
@@ -44,6 +45,17 @@ def innermost_frames() -> dict[int, FrameType]:
 def variables(frame: FrameType) -> dict[str, object]:
     """The local variables of a frame of any thread."""
     return dict(_at_once(partial(getattr, frame, "f_locals")))
+
+
+def snapshot(frame: FrameType) -> dict[str, Any]:
+    """The dictionary that a function's frame keeps of its variables, before Python 3.13.
+
+    Entries can be deleted from it. Once it has been read, a trace function would fill it again,
+    unless it has been written back.
+    """
+    write_back = partial(ctypes.pythonapi.PyFrame_LocalsToFast, ctypes.py_object(frame), 0)
+    found: dict[str, Any] = _at_once(partial(getattr, frame, "f_locals"), write_back)
+    return found
 
 
 def exception_of(thread: int) -> BaseException | None:

@@ -36,7 +36,7 @@ class _Loop(NamedTuple):
     commits: bool
     reads_step: bool
     name: str
-    """Its head, which finds it again in an edited file too."""
+    """Its first two lines, which find it again in an edited file too."""
 
 
 class Preamble:
@@ -48,7 +48,8 @@ class Preamble:
         self._package = _package_of_script()
         self._start: Snapshot | None = None
         self._entered: set[tuple[CodeType, int]] = set()
-        self._owes_generators = False
+        self._is_owed = False
+        """Some of what the code has changed is yet to be put back."""
         self._is_tracing = self._is_guessing = False
         self._around: list[_Loop] = []
         """The loops that `remember` itself stands in."""
@@ -57,11 +58,10 @@ class Preamble:
 
     def begin(self, start: Snapshot) -> None:
         """Code that drew random numbers gets the generators that it had then."""
-        self._start = start
-        self._owes_generators = GLOBAL_GENERATORS in self._objects.preamble
-        if self._owes_generators:
+        self._start, self._is_owed = start, bool(self._objects.preamble)
+        if GLOBAL_GENERATORS in self._objects.preamble:
             self._rewind()
-        if self._objects.preamble or not start.metadata.generation.step:
+        if self._is_owed or not start.metadata.generation.step:
             self._await_loop()
 
     def step_was_read(self) -> None:
@@ -73,12 +73,13 @@ class Preamble:
         if self._current and self._current[0] not in map(id, introspection.own_callers()):
             self._leave_loop()
         self.stop_tracing()
-        if start and self._owes_generators:
-            self._objects.reload(start.metadata.local_state or {}, [GLOBAL_GENERATORS])
+        if start and self._is_owed:
+            if GLOBAL_GENERATORS in self._objects.preamble:
+                self._objects.reload(start.metadata.local_state or {}, [GLOBAL_GENERATORS])
             self._objects.preamble = []
             logging.getLogger("inprocess").warning(
-                "inprocess: the loop no longer begins as it did, so its first step drew other "
-                "random numbers than it would have."
+                "inprocess: the loop no longer begins as it did, so the code ahead of it has "
+                "counted twice, and its first step may have drawn other random numbers."
             )
 
     def stop_tracing(self) -> None:
@@ -167,7 +168,7 @@ class Preamble:
             )
         elif objects.preamble:
             objects.reload(then, objects.preamble)
-        self._owes_generators = False
+        self._is_owed = False
 
     def _enters_loop(self, frames: list[FrameType]) -> bool:
         """Whether the step is read in the head of a loop, for the first time, and in no body."""
@@ -218,7 +219,7 @@ def _parse(source: str) -> list[_Loop]:
     def describe(loop: ast.For | ast.While) -> _Loop:
         head = loop.iter if isinstance(loop, ast.For) else loop.test
         lines = loop.lineno, head.end_lineno or 0, loop.end_lineno or 0
-        name = _LOOP + ast.unparse(head)
+        name = _LOOP + "".join(ast.unparse(loop).splitlines()[:2])
         return _Loop(*lines, _names(loop, "commit"), _names(head, "step"), name)
 
     with contextlib.suppress(SyntaxError, ValueError):  # The file has been edited meanwhile.

@@ -277,6 +277,7 @@ def polling(me):
         time.sleep(0.01)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("polls", [False, True])
 def test_culprit_whose_lightning_callback_blocks_ends_the_attempt(run, polls):
     from lightning import pytorch

@@ -172,6 +172,7 @@ print("rehearsal" if any("_injection" in name for name in sys.modules) else "pla
 """
 
 
+@pytest.mark.soak
 def test_helper_for_test_suites_and_no_import_unless_asked(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     assert rehearse(script, nproc=1).output.endswith("plain\n")

@@ -29,7 +29,7 @@ def first_failure(family, seeds):
     return None
 
 
-@pytest.mark.parametrize("share", [0.5, pytest.param(3, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("share", [0.25, pytest.param(3, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("family", SEEDS)
 def test_promises_hold(family, share):
     assert first_failure(family, int(SEEDS[family] * share)) is None

@@ -94,7 +94,7 @@ LAUNCHERS = {
         2,
     ),
 }
-SLOW = "two agents", "accelerate"
+SLOW = "two agents", "accelerate", "mpirun"
 
 
 @pytest.mark.parametrize(
@@ -121,15 +121,9 @@ def test_unmodified_script_loses_rank_0_to_a_spare(start, launcher):
     assert output.count("Trained on 3 ranks") == 1
 
 
-@pytest.mark.parametrize(
-    ("launcher", "victims"),
-    [
-        ("sbatch", [0]),
-        pytest.param("sbatch", [0, 1, 2, 3], marks=pytest.mark.soak),
-        pytest.param("--nproc", [0, 1, 2, 3], marks=pytest.mark.soak),
-    ],
-)
-def test_ranks_are_killed_in_turn_and_the_job_finishes_on_all(start, launcher, victims):
+@pytest.mark.soak
+@pytest.mark.parametrize("launcher", ["sbatch", "--nproc"])
+def test_ranks_are_killed_in_turn_and_the_job_finishes_on_all(start, launcher):
     line, needs = "inprocess run --nproc 4 --respawn train.py", None
     if launcher == "sbatch":
         batch = f"sbatch --wait --output out {ROOT}/examples/train.sbatch train.py"
@@ -137,7 +131,7 @@ def test_ranks_are_killed_in_turn_and_the_job_finishes_on_all(start, launcher, v
             f"{ROOT}/tests/cli/slurm.sh {batch}; code=$?; cat out; exit $code",
             "slurmctld",
         )
-    process = start(line, victims, 4, needs=needs, INPROCESS_GROW="1")
+    process = start(line, [0, 1, 2, 3], 4, needs=needs, INPROCESS_GROW="1")
     assert [done[:2] for done in finishers(process)] == [(rank, "4") for rank in "0123"]
 
 
@@ -217,6 +211,7 @@ def test_forced_drain_moves_an_unedited_script_to_a_spare(start, tmp_path):
     assert finishers(process) == [("0", "2", "0"), ("1", "2", "0")]
 
 
+@pytest.mark.soak
 def test_preempted_job_with_a_replacement_in_it_exits_0(start, tmp_path):
     env = {"INPROCESS_GROW": "1", "INPROCESS_PREEMPTION_SIGNAL": "TERM"}
     process = start("inprocess run --nproc 2 --respawn train.py", [0], size=2, **env)

@@ -52,7 +52,7 @@ TWO_FAULTS = "--wrap", "--inject=exception:rank=0,step=3", "--inject=exception:r
 
 @pytest.mark.parametrize(
     ("nproc", "ranks"),
-    [(2, "01"), *(pytest.param(*p, marks=soak) for p in [(1, "0"), (3, "1"), (3, "012")])],
+    [(1, "0"), *(pytest.param(*p, marks=soak) for p in [(2, "01"), (3, "1"), (3, "012")])],
 )
 def test_process_that_cannot_run_the_script_twice_is_recycled_with_its_memory(
     tmp_path, nproc, ranks
@@ -87,7 +87,8 @@ def test_error_that_a_fresh_process_has_too_ends_the_job(tmp_path):
     assert err.rstrip().endswith("the data is spoiled")
 
 
-@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=soak)])
+@soak
+@pytest.mark.parametrize("nproc", [1, 2])
 def test_job_that_loses_every_process_goes_on_from_its_newest_checkpoint(tmp_path, nproc):
     text = """
         dist.init_process_group("gloo")
@@ -162,6 +163,7 @@ def test_fresh_process_loses_no_output_and_clears_no_checkpoint_ahead_of_its_cal
     assert (tmp_path / "out/last").exists()
 
 
+@pytest.mark.soak
 def test_wrong_argument_ends_the_job_at_once(tmp_path):
     text = "import argparse; say(); argparse.ArgumentParser().parse_args(['--wrong'])"
     code, said, _ = run(tmp_path, text, "--wrap")

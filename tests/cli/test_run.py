@@ -83,11 +83,15 @@ except OSError:
     ("body", "tail", "code"),
     [
         ("if me == 0: os.kill(os.getpid(), 9)", "assert train() == (1, 1)", 0),
-        ("if me == 1: sys.exit(0)\n    return", "train()", 0),
+        pytest.param("if me == 1: sys.exit(0)\n    return", "train()", 0, marks=pytest.mark.soak),
         ("assert me == 0", "train()", 1),
-        ("assert me == 0", "try: train()\nexcept BaseException: pass", 1),
+        pytest.param(
+            "assert me == 0", "try: train()\nexcept BaseException: pass", 1, marks=pytest.mark.soak
+        ),
         ("call.ping(step=0); assert me == 0", "train()", 93),
-        ("pass", "train(); sys.exit(7 * int(os.environ['RANK']))", 7),
+        pytest.param(
+            "pass", "train(); sys.exit(7 * int(os.environ['RANK']))", 7, marks=pytest.mark.soak
+        ),
     ],
     ids=["rank lost", "exit 0", "bug", "bug swallowed", "no progress", "fails afterwards"],
 )
@@ -138,6 +142,7 @@ def test_job_that_handled_sigterm_does_not_exit_0(launch, body):
     assert exit_code == 143, output
 
 
+@pytest.mark.soak
 def test_ctrl_z_stops_the_ranks_and_the_job_goes_on_afterwards(launch, tmp_path):
     body = "open(f'up.{me}', 'w')\n    while not os.path.exists('go'): time.sleep(0.01)"
     script = wrapped_script(body, "assert train() == (0, 2)").replace("=20", "=3.5")
@@ -177,6 +182,7 @@ def test_bad_command_is_refused(arguments, env, problem):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.soak
 def test_under_torchrun_every_fault_that_kills_no_process_is_survived(launch):
     body = "assert (me, attempt) != (0, 0)\n    time.sleep(600 * ((me, attempt) == (1, 1)))"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -185,6 +191,7 @@ def test_under_torchrun_every_fault_that_kills_no_process_is_survived(launch):
     assert exit_code == 0, output
 
 
+@pytest.mark.soak
 def test_demo_learns_through_three_faults(launch):
     script = (ROOT / "examples/char_lm.py").read_text()
     process = launch(script, "--faults", "--steps", "80", command=[*RUN, "--nproc", "4"])
@@ -219,6 +226,7 @@ def test_reinforcement_example_learns_through_the_loss_of_each_role(launch):
     assert float(re.search(r"the reward is (.*)", output)[1]) > 0.9
 
 
+@pytest.mark.soak
 def test_example_names_the_line_of_a_hang_in_the_data_loader(launch):
     script = (ROOT / "examples/find_hang.py").read_text()
     line = script[: script.index("time.sleep(3600)")].count("\n") + 1

@@ -232,6 +232,7 @@ def test_clean_up_that_blocks_ends_the_attempt(jobs, tmp_path, words):
     assert jobs.spawn(rank, 2, env).wait().codes == {0: 0, 1: 0}
 
 
+@pytest.mark.soak
 def test_settings_that_can_be_made_only_once_are_made_again(tmp_path):
     (tmp_path / "train.py").write_text(
         "import multiprocessing, torch, inprocess\n"

@@ -214,7 +214,14 @@ class Moments(Assign):
         super().step()
 
 
-@pytest.mark.parametrize("mode", ["guarded", "kept", "snapshot", "sharded"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "guarded",
+        "sharded",
+        *(pytest.param(m, marks=pytest.mark.soak) for m in ("kept", "snapshot")),
+    ],
+)
 def test_restart_fits_in_a_gpu_that_training_fills_to_nine_tenths(on_gpu, mode):
     """Rank 0 is lost. In the sharded mode, the others then swap their halves of the model."""
     size, parts = 3 << 20, 1 + (mode == "sharded")

@@ -139,6 +139,7 @@ def test_silent_host_restarts_its_replica_group_alone(hosts, jobs, host):
     ]
 
 
+@pytest.mark.soak
 def test_three_against_one_then_two_against_one(start, hosts):
     job = start([0, 1, 2, 3])
     hosts.split([2])

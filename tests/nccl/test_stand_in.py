@@ -267,7 +267,7 @@ one.item()
     ("option", "expected"),
     [
         ("SPARES", [["0", "0", "6"], ["1", "1", "5"]]),
-        ("ELASTIC", [["0", "0", "5"], ["1", "2", "6"]]),
+        pytest.param("ELASTIC", [["0", "0", "5"], ["1", "2", "6"]], marks=pytest.mark.soak),
     ],
 )
 def test_script_gets_local_rank_0_on_a_gpu_of_its_own(tmp_path, option, expected):

@@ -89,7 +89,7 @@ def find_copied(weights: list[Tensor], harmless: Collection[int]) -> set[int]:
 def _tensors_of(frame: FrameType) -> Iterator[Tensor]:
     """Before Python 3.13, a frame keeps what was read from it, also after a `del`."""
     is_snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    variables = frame.f_locals
+    variables = introspection.snapshot(frame) if is_snapshot else frame.f_locals
     for name, value in list(variables.items()):
         yield from (found := list(filter(_is_readable, held_by(value))))
         if found and is_snapshot:
