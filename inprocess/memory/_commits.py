@@ -146,6 +146,7 @@ class Commits:
         """Ends a step, pings, and is a safe point."""
         self._require_attempt()
         self._steps.tell(lambda listener: listener.committing())
+        self._preamble.committing()
         self._commit()
         self._steps.committed()
         if not self.objects.on_refusal:

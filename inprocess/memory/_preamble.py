@@ -3,7 +3,7 @@
 It runs in every attempt, after the restore, but in a run with no fault it runs once. So what it
 changed at the first start is put back where the loop begins: at the `for` or `while` that reads
 `memory.step`, or else at the one that commits, which a trace function finds. If its own lines do
-not show that, it is the loop in which the first start made its first update.
+not show that, it is the loop in which the first start made its first commit.
 """
 
 import ast
@@ -50,11 +50,13 @@ class Preamble:
         self._entered: set[tuple[CodeType, int]] = set()
         self._is_owed = False
         """Some of what the code has changed is yet to be put back."""
-        self._is_tracing = self._is_guessing = False
+        self._is_tracing = False
         self._around: list[_Loop] = []
         """The loops that `remember` itself stands in."""
         self._current: tuple[int, _Loop] | None = None
         """A loop under way that has given no sign, with the id of its frame."""
+        self._guess: tuple[int, _Loop] | None = None
+        """The one that is taken for the training loop, until it ends or the first commit comes."""
 
     def begin(self, start: Snapshot) -> None:
         """Code that drew random numbers gets the generators that it had then."""
@@ -70,8 +72,6 @@ class Preamble:
 
     def end(self) -> None:
         start, self._start = self._start, None
-        if self._current and self._current[0] not in map(id, introspection.own_callers()):
-            self._leave_loop()
         self.stop_tracing()
         if start and self._is_owed:
             if GLOBAL_GENERATORS in self._objects.preamble:
@@ -81,6 +81,14 @@ class Preamble:
                 "inprocess: the loop no longer begins as it did, so the code ahead of it has "
                 "counted twice, and its first step may have drawn other random numbers."
             )
+
+    def committing(self) -> None:
+        """A loop that this commit is not in was only a part of the step."""
+        if guess := self._guess:
+            frames = (f for f in introspection.own_callers() if id(f) == guess[0])
+            if not any(guess[1] in _loops(frame) for frame in frames):
+                self._leave_loop()
+            self._guess = None
 
     def stop_tracing(self) -> None:
         was_tracing, self._is_tracing, self._current = self._is_tracing, False, None
@@ -122,8 +130,8 @@ class Preamble:
         assert self._start
         self._current, objects = (id(frame), loop), self._objects
         outer = filter(self._is_new, introspection.callers(frame)[1:])
-        if any(one not in self._around for f in outer for one in _loops(f)):
-            return  # A library's loop has called this, perhaps within a step.
+        if any(not _source(f.f_code) or {*_loops(f)} - {*self._around} for f in outer):
+            return  # Another loop has called this, or may have, perhaps within a step.
         if loop.reads_step:
             if not any(one.commits and one.first > loop.last for one in _own_loops(frame)):
                 self.stop_tracing()
@@ -131,15 +139,16 @@ class Preamble:
             self.stop_tracing()
             self._undo()
         elif not self._start.metadata.generation.step:
-            self._undo()
+            with contextlib.suppress(RestartAbort):  # Some state cannot be read within a step.
+                self._undo()
             if objects.preamble:
-                self._is_guessing, objects.preamble = True, [*objects.preamble, loop.name]
+                self._guess, objects.preamble = self._current, [*objects.preamble, loop.name]
 
     def _leave_loop(self) -> None:
-        """It has made no update, so it was not the training loop."""
-        if self._is_guessing:
+        """It has made no commit, so it was not the training loop."""
+        if self._guess:
             self._objects.preamble = []
-        self._current, self._is_guessing = None, False
+        self._current = self._guess = None
 
     def _stack(self) -> list[FrameType]:
         """The user's frames. With one of ours, a variable that holds them would make a cycle."""
@@ -205,13 +214,18 @@ def _own_loops(frame: FrameType) -> list[_Loop]:
     return _loops_of(frame.f_code, frame.f_code.co_filename)
 
 
+def _source(code: CodeType) -> list[str]:
+    """Code from `exec` or `python -c` may have none."""
+    return linecache.getlines(code.co_filename)
+
+
 @functools.lru_cache(maxsize=256)
 def _loops_of(code: CodeType, file: str) -> list[_Loop]:
-    """A comprehension or a lambda has no loop, though it may share a line with one."""
+    """Equal code in two files has other loops. A lambda has none, though its line may have one."""
     if code.co_name.startswith("<") and code.co_name != "<module>":
         return []
     lines = {line for _, _, line in code.co_lines()}
-    return sorted(loop for loop in _parse("".join(linecache.getlines(file))) if loop.first in lines)
+    return sorted(loop for loop in _parse("".join(_source(code))) if loop.first in lines)
 
 
 @functools.lru_cache(maxsize=8)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from inprocess.exception import RestartAbort
 from tests.harness import throw
 
 
@@ -136,6 +137,50 @@ def test_it_counts_once_where_the_loop_commits_through_a_function(run, loop, com
     plans = [(0, 0), (1, 2), (2, 2), (3, 3)], []
     faulty, clean = (run(functools.partial(train, plan), 1).returned[0] for plan in plans)
     assert (faulty[0], faulty[1]) == (4, clean[1])
+
+
+@pytest.mark.parametrize("loop", ["for _ in range(left): step()", "[*map(step, range(left))]"])
+@pytest.mark.parametrize("has_source", [False, True])
+def test_loop_within_a_step_is_not_taken_for_the_training_loop(run, tmp_path, loop, has_source):
+    """As in DeepSpeed's engine, the update is in a loop, and the state is unreadable meanwhile."""
+    (file := tmp_path / "loop.py").write_text(loop)
+
+    class Engine:
+        is_in_step = False
+
+        def state_dict(self):
+            if self.is_in_step:
+                raise RestartAbort("read within a step")
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def train(faults, me, call):
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := nn.Linear(2, 1)).parameters(), lr=0.1)
+        memory = call.remember(model=model, optimizer=optimizer, engine=Engine())
+
+        def step(_=None):
+            model(torch.randn(2)).sum().backward()
+            Engine.is_in_step = True
+            for _ in range(1):
+                (call.iteration, memory.step) in faults and throw()
+            Engine.is_in_step = False
+            for _ in range(1):
+                optimizer.step()
+            optimizer.zero_grad()
+            memory.commit()
+
+        try:
+            code = compile(loop, str(file) if has_source else "<string>", "exec")
+            exec(code, {"step": step, "left": 4 - memory.step})
+        finally:
+            Engine.is_in_step = False
+        return call.iteration, model.weight.tolist()
+
+    faulty, clean = (run(functools.partial(train, plan), 1).returned[0] for plan in ([(0, 2)], []))
+    assert (faulty[0], faulty[1]) == (1, clean[1])
 
 
 def test_it_counts_once_in_a_script_that_is_installed(run, tmp_path):
