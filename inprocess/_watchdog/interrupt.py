@@ -8,8 +8,8 @@ raises `RankShouldRestart`. Other threads cannot handle signals, so there the ex
 
 The exception is held back where it would do harm: in an import, which it can poison for good; in
 code that is marked as protected; in a finalizer, a garbage collector's callback or logging, which
-would swallow it or keep a lock; and while the function is handling an exception, so that `finally`
-blocks finish. The sender keeps trying.
+would swallow it or keep a lock; between a condition's lock and its `with` block; and while the
+function is handling an exception, so that `finally` blocks finish. The sender keeps trying.
 """
 
 import _thread
@@ -37,6 +37,8 @@ T = TypeVar("T")
 _SIGNAL: Any = signal.SIGRTMIN + 8
 _FINALIZERS = "weakref", "_weakrefset", "torch.utils.weak", "multiprocessing.util"
 """Their callbacks run as `__del__` does. What those call may block, and stays interruptible."""
+_LOCKS = "threading", "multiprocessing.synchronize"
+_LONGEST_LOCKING = 0.5
 _MOST_SWALLOWED = 3
 _LONGEST_ABORT = 5.0
 _native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
@@ -74,6 +76,24 @@ class Demand:
     """How many exceptions it has been seen with. All but the last, it swallowed."""
     last: BaseException | None = None
     trips: int = 0
+    locking: tuple[FrameType, float] | None = None
+    """The frame in which it was last seen taking or freeing a lock, and since when."""
+
+    def awaits_lock(self, frame: FrameType) -> bool:
+        """Whether an exception in `frame` could leave a lock taken, as a DataLoader's queues have.
+
+        These locks are entered through Python, so the handler can run just after one is taken. It
+        cannot tell that from a wait for the lock, except that a wait lasts.
+        """
+        before, self.locking = self.locking, None
+        if frame.f_globals.get("__name__") not in _LOCKS:
+            return False
+        if frame.f_code.co_name not in ("__enter__", "__exit__"):
+            return False
+        since = before[1] if before and before[0] is frame else clock.now()
+        if clock.now() - since < _LONGEST_LOCKING:
+            self.locking = frame, since
+        return self.locking is not None
 
 
 @marks.protected
@@ -261,6 +281,8 @@ class Interrupter:
 
     def _may_raise(self, stack: list[FrameType], handling: BaseException | None) -> bool:
         if not (demand := self.demand) or not self.inside or not _is_safe(stack):
+            return False
+        if demand.awaits_lock(stack[0]):
             return False
         oldest = next(iter(history(handling, self.ambient)), None)
         if oldest is None or oldest is not demand.last:

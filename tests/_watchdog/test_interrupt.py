@@ -2,8 +2,10 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
+import multiprocessing
 import multiprocessing.util
 import os
 import queue
@@ -20,7 +22,7 @@ import torch.distributed as dist
 
 from inprocess._watchdog.interrupt import Interrupter
 from inprocess.monitor_thread import RankShouldRestart
-from tests.harness import SHORT, die, throw, until
+from tests.harness import SHORT, die, throw, until, wrapped
 
 NEVER_KILL = {"soft_timeout": None, "hard_timeout": None}
 
@@ -306,3 +308,41 @@ def test_rank_that_hangs_in_an_atomic_block_is_killed_though_it_was_covered(run)
     job = run(train, size=2, **SHORT)
     assert job.completed([1])
     assert job.codes[0] == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("module", [threading, multiprocessing])
+def test_interrupt_leaves_no_lock_of_a_condition_taken(jobs, module):
+    """A DataLoader's queues have these, and its shutdown would wait for them for ever."""
+
+    def train(condition, me, call):
+        me.log("free", value=(is_free := condition.acquire(False)))
+        if not is_free or call.iteration == 12:
+            return
+        condition.release()
+        call.ping(100 * call.iteration), call.ping(100 * call.iteration + 99)
+        if me.rank == 0:
+            call.store.get("spins")
+            throw()
+        call.store.set("spins", "")
+        while True:
+            with condition:
+                pass
+
+    def main(me):
+        return wrapped(me, functools.partial(train, module.Condition(module.Lock())))
+
+    job = jobs.spawn(main, 2).wait()
+    assert [event["value"] for event in job.events("free", 1)] == [True] * 13
+
+
+def test_wait_for_the_lock_of_a_condition_is_interrupted(run):
+    def blocks():
+        with (condition := threading.Condition(threading.Lock())), condition:
+            pass
+
+    def train(me, call):
+        me.up(call)
+        me.strike(call, throw)
+        call.iteration or blocks()
+
+    assert run(train, 2).completed([0, 1])
